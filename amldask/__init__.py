@@ -1,0 +1,32 @@
+"""Dask on Azure Machine Learning. The four names here are the whole public Python surface."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from amldask.errors import AmlDaskError
+
+if TYPE_CHECKING:
+    from amldask.cluster import AMLCluster
+    from amldask.manager import DaskManager
+    from amldask.session.connect import connect
+
+__all__ = ["AMLCluster", "AmlDaskError", "DaskManager", "connect"]
+
+# These import Dask, which a command such as `amldask --list` must not wait for.
+_HOMES = {
+    "AMLCluster": "amldask.cluster",
+    "DaskManager": "amldask.manager",
+    "connect": "amldask.session.connect",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'amldask' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
