@@ -1,9 +1,13 @@
 import os
+from contextlib import suppress
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import guard
+from tests.standin import StandIn
+from tests.support import Cli, own_processes
 
 ISOLATED = guard.install()
 
@@ -28,4 +32,29 @@ def private_machine(tmp_path, monkeypatch):
     monkeypatch.setenv("GUARD_LOG", str(refusals := tmp_path / "refused.log"))
     monkeypatch.chdir(tmp_path / "work")
     yield
+    for process in own_processes():
+        if not is_multiprocessing_helper(process):
+            with suppress(psutil.Error):
+                process.kill()
     assert not refusals.exists(), refusals.read_text()
+
+
+def is_multiprocessing_helper(process):
+    """Python keeps one resource tracker for this whole process, whichever test first needed it."""
+    with suppress(psutil.Error):
+        return process.ppid() == os.getpid() and "multiprocessing." in " ".join(process.cmdline())
+
+
+@pytest.fixture
+def cli():
+    return Cli()
+
+
+@pytest.fixture
+def azure(private_machine, tmp_path, monkeypatch):
+    """The stand-in, with this process and its children set up as on the workspace's ComputeInstance."""
+    standin = StandIn(tmp_path / "azure")
+    for name, value in standin.variables().items():
+        monkeypatch.setenv(name, value)
+    yield standin
+    standin.close()

@@ -1,0 +1,3 @@
+from amldask.cli.main import main
+
+main()

@@ -1,0 +1,141 @@
+"""Pools as processes on this machine: the job's command, once for each node."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import re
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import yaml
+
+from amldask import state
+from amldask.backends.base import Cluster, Instance, Job
+from amldask.errors import BackendError
+from amldask.settings import Workspace
+
+#: Final jobs that are kept, with their logs.
+KEPT_JOBS = 200
+
+
+class LocalBackend:
+    """A job is a folder. Its supervisor and nodes hold locks in it for exactly as long as they live."""
+
+    workspace: Workspace | None = None
+    poll_interval = 0.05
+
+    @property
+    def _jobs(self) -> Path:
+        return state.runtime_folder() / "jobs"
+
+    def cluster(self, pool: str) -> Cluster:
+        from dask.system import CPU_COUNT
+        from distributed.system import MEMORY_LIMIT
+
+        return Cluster(pool, "this machine", cores=CPU_COUNT, memory=MEMORY_LIMIT)
+
+    def this_instance(self) -> Instance | None:
+        return None
+
+    def submit(self, name: str, job_yaml: str) -> Job:
+        if existing := self.get(name):
+            return existing
+        document = yaml.safe_load(job_yaml)
+        variables = {k: v for k, v in os.environ.items() if not k.startswith("AMLDASK_NODE_")}
+        variables |= {"AMLDASK_NODE_PYTHON": sys.executable, **document["environment_variables"]}
+        definition = {
+            "command": document["command"],
+            "nodes": document["resources"]["instance_count"],
+            "timeout": document.get("limits", {}).get("timeout"),
+            "labels": {**document.get("tags", {}), **document["properties"]},
+            "created": time.time(),
+        }
+        with _explained("start the local job"), ExitStack() as stack:
+            self._prune()
+            folder = self._jobs / name
+            folder.mkdir(parents=True)
+            locks = [stack.enter_context(open(folder / f"{who}.lock", "w")) for who in ("supervisor", "nodes")]
+            for lock in locks:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            state.write_atomically(folder / "job.json", json.dumps(definition))
+            supervisor = Path(__file__).with_name("local_job.py")
+            state.start_detached(
+                [sys.executable, supervisor, str(locks[1].fileno())],
+                folder / "supervisor.log",
+                cwd=folder,
+                env=variables | {"AMLDASK_NODE_JOB": name},
+                pass_fds=[lock.fileno() for lock in locks],
+            )
+        return Job(name, "Running", definition["nodes"], definition["labels"], definition["created"])
+
+    def get(self, name: str) -> Job | None:
+        folder = self._jobs / name
+        try:
+            definition = json.loads((folder / "job.json").read_text())
+            cancelled = (folder / "cancel").exists()
+            if _held(folder / "nodes.lock"):
+                status = "CancelRequested" if cancelled else "Running"
+            else:
+                outcome = next((path.suffix[1:] for path in folder.glob("outcome.*")), None)
+                status = outcome or ("Canceled" if cancelled else "Failed")
+        except (OSError, ValueError):
+            return None
+        return Job(name, status, definition["nodes"], definition["labels"], definition["created"])
+
+    def find(self, **properties: str) -> list[Job]:
+        jobs = filter(None, (self.get(folder.name) for folder in self._jobs.glob("*")))
+        found = [job for job in jobs if properties.items() <= job.labels.items()]
+        return sorted(found, key=lambda job: job.created or 0)
+
+    def cancel(self, name: str) -> None:
+        folder = self._jobs / name
+        with suppress(OSError):
+            (folder / "cancel").touch()
+        if not (folder / "cancel").exists() or not _held(folder / "supervisor.lock"):
+            for process in psutil.process_iter():
+                with suppress(psutil.Error):
+                    if process.environ().get("AMLDASK_NODE_JOB") == name:
+                        process.kill()
+
+    def logs(self, name: str, rank: int | None = None) -> dict[int, str]:
+        paths = (self._jobs / name).glob(f"node-{'*' if rank is None else rank}.log")
+        return dict(sorted((int(re.sub(r"\D", "", p.name)), p.read_text(errors="replace")) for p in paths))
+
+    def failure(self, name: str) -> str:
+        with suppress(OSError):
+            return (self._jobs / name / "supervisor.log").read_text().strip()
+        return ""
+
+    def put_secret(self, name: str, value: str) -> str:
+        path = state.runtime_folder() / f"{name}.json"
+        with _explained("store the session's TLS key"):
+            state.write_atomically(path, json.dumps({"value": value}))
+        return path.as_uri()
+
+    def delete_secret(self, name: str) -> None:
+        (state.runtime_folder() / f"{name}.json").unlink(missing_ok=True)
+
+    def _prune(self) -> None:
+        for job in [job for job in self.find() if not job.live][:-KEPT_JOBS]:
+            shutil.rmtree(self._jobs / job.name, ignore_errors=True)
+
+
+def _held(lock: Path) -> bool:
+    with suppress(FileNotFoundError), open(lock) as file:
+        return not state.try_lock(file.fileno(), fcntl.LOCK_SH)
+    return False
+
+
+@contextmanager
+def _explained(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BackendError(f"Could not {action}: {error}. Free some space, or set TMPDIR.", 400) from error

@@ -1,0 +1,1 @@
+"""The terminal's face of amldask: Invoke tasks, amlhpc's three commands, and their output."""

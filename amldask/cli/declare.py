@@ -1,0 +1,99 @@
+"""Makes an Invoke task from a function and its flags, avoiding Invoke's traps."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from invoke import Collection, Context, Exit, Program, Task
+
+from amldask.errors import AmlDaskError
+from amldask.settings import Settings, load_settings, values
+from amldask.settings.layers import flag
+
+WORKSPACE_KEYS = ("backend", "subscription", "resource_group", "workspace")
+REPEATING = ("env", "pip")
+INTERRUPTED = 130
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A flag that steers one call and is no setting. It takes text, unless it is a switch."""
+
+    help: str
+    switch: bool = False
+
+
+JSON = Flag("Print the result as one JSON object.", switch=True)
+
+
+class Command(Task):  # type: ignore[type-arg]
+    def __eq__(self, other: object) -> bool:
+        """Never equal, or Invoke would drop the second `status` of `status down status`."""
+        return False
+
+    __hash__ = Task.__hash__
+
+
+def command(
+    *, settings: Iterable[str] = (), flags: Mapping[str, Flag] | None = None, positional: str | None = None
+) -> Callable[[Callable[..., int | None]], Command]:
+    """Declares a task with a flag for each of `settings`, the workspace's keys and `flags`.
+
+    The function is called with the loaded Settings and, by keyword, `flags` (None or False when absent).
+    It returns its exit code, or None for success. Its docstring is the task's help.
+    """
+    keys = [*settings, *WORKSPACE_KEYS]
+    own = dict(flags or {})
+    fields = Settings.model_fields
+    every = {key: Flag(fields[key].description or "", fields[key].annotation is bool) for key in keys} | own
+
+    def declare(function: Callable[..., int | None]) -> Command:
+        def body(context: Context, **given: Any) -> None:
+            if positional and given[positional] in ("--help", "-h"):
+                _print_help(task)
+            try:
+                if context.config.run.dry:
+                    raise AmlDaskError("--dry cannot stop this task from acting. Use `render` or --what-if.")
+                chosen = {key: given[key] for key in keys if given[key] not in (None, False, [])}
+                code = function(load_settings(**chosen), **{name: given[name] for name in own})
+            except AmlDaskError as error:
+                raise Exit(f"Error: {error}", 1) from None
+            except KeyboardInterrupt:
+                raise Exit(code=INTERRUPTED) from None
+            except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                raise Exit(code=1) from None
+            if code:
+                raise Exit(code=code)
+
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        parameters = [inspect.Parameter(n, kind, default=False if f.switch else None) for n, f in every.items()]
+        body.__signature__ = inspect.Signature([inspect.Parameter("context", kind), *parameters])  # type: ignore[attr-defined]
+        body.__name__, body.__doc__ = function.__name__, function.__doc__
+        task = Command(
+            body,
+            help={name: each.help for name, each in every.items()},
+            positional=[positional] if positional else [],
+            iterable=[key for key in keys if key in REPEATING],
+            auto_shortflags=False,
+        )
+        return task
+
+    return declare
+
+
+def _print_help(task: Command) -> None:
+    """Invoke hands `run --help` to the task as its script."""
+    Program(namespace=Collection(task)).run([sys.argv[0], "--help", task.name])
+
+
+def timeout_seconds(text: str | None, default: float) -> float | None:
+    try:
+        return default if text is None else values.duration(text)
+    except ValueError as error:
+        raise AmlDaskError(f"{flag('timeout')}: cannot use the value {text!r}: {error}.") from None

@@ -1,0 +1,48 @@
+"""Results go to stdout, everything else to stderr."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from amldask.errors import AmlDaskError
+from amldask.settings import Workspace
+
+
+def say(message: str) -> None:
+    """A closed terminal or a full disk must not stop the work that is being reported."""
+    with suppress(OSError):
+        print(message, file=sys.stderr, flush=True)
+
+
+def print_json(workspace: Workspace | None, result: Mapping[str, Any]) -> None:
+    place = {"backend": "azure" if workspace else "local", "workspace": workspace and workspace.name}
+    print(json.dumps({**place, **result}, indent=2), flush=True)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Users' text stays text: nothing in a cell is read as markup."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 400).print(table)
+
+
+def confirm(question: str, yes: bool) -> None:
+    """Returns if the user agrees. Without a terminal only --yes does."""
+    if yes:
+        return
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise AmlDaskError("Nothing was changed: there is no terminal to ask on. Pass --yes to go ahead.")
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise AmlDaskError("Nothing was changed.")

@@ -1,0 +1,280 @@
+"""A node's foreground process: starts the workers, and ends them when the scheduler or the clock says so.
+
+It travels in the job, joined to `layout` and `prepare` as one script (see `planning.render`).
+"""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import json
+import multiprocessing.forkserver
+import multiprocessing.util
+import os
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Any
+
+from amldask.node.layout import port_shortage, split_node
+from amldask.node.prepare import Stop, check_software, fetch_key, link_mounts, log, make_scratch, visible_gpus
+
+# Runs in each worker before it registers.
+WORKER_SETUP = """
+import contextlib, pathlib
+def dask_setup(worker):
+    worker.http_server.stop()  # Nothing may reach it, and it would hold a port outside the range.
+    del worker.services["dashboard"]
+    worker.startup_information["amldask"] = lambda _: %r
+    with contextlib.suppress(OSError):  # Out of memory, lose a worker: losing the launcher fails the job.
+        pathlib.Path("/proc/self/oom_score_adj").write_text("500")
+"""
+# Dask's own defaults, which take effect only if they are set before the fork server starts.
+BEFORE_SPAWN = {"MALLOC_TRIM_THRESHOLD_": 65536, "PYTHONHASHSEED": 6640} | dict.fromkeys(
+    ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], 1
+)
+
+
+class Node:
+    def __init__(self, spec: dict[str, Any]) -> None:
+        self.spec, self.booted = spec, time.time()
+        self.rank = int(os.environ.get("RANK") or 0)
+        self.job = os.environ.get("AMLDASK_NODE_JOB") or os.environ.get("AZUREML_RUN_ID") or os.urandom(6).hex()
+        self.name = f"{spec['session']}-{spec['pool']}-{self.job}-{self.rank}"
+        self.deadline = spec["deadline"] or (spec["lifetime"] and self.booted + spec["lifetime"])
+        # Giving up a little early leaves time to close within death_timeout.
+        self.closing_time = min(10.0, (spec["death_timeout"] or 60) / 4)
+        self.patience = spec["death_timeout"] - self.closing_time if spec["death_timeout"] else float("inf")
+        self.scratch = self.warning = ""
+        self.gpus: list[str] = []
+        self.nannies: list[Any] = []
+        self.security: Any = None
+        self.scheduler: Any = None
+        self.managed = False
+
+    def prepare(self) -> None:
+        spec = self.spec
+        if self.deadline and self.booted >= self.deadline:
+            raise Stop("The pool's lifetime is over.")
+        self.warning = check_software(spec)
+        self.scratch = make_scratch(spec["local_directory"], f"amldask-{self.job}-{self.rank}-")
+        link_mounts(spec["mounts"])
+        if spec["gpu"] is not False:
+            self.gpus = visible_gpus()
+            self.gpus = self.gpus[self.rank % spec["share"] :: spec["share"]] or self.gpus
+            if spec["gpu"] and not self.gpus:
+                raise Stop("The pool is set to use GPUs, but nvidia-smi shows none. Check the VM size.", 1)
+        self.configure()
+        from distributed import Security
+
+        key = spec["key_url"] and fetch_key(spec["key_url"], self.scratch)
+        files = {"tls_ca_file": key, "tls_worker_cert": key, "tls_worker_key": key} if key else {}
+        self.security = Security(require_encryption=bool(key), **files)
+
+    def configure(self) -> None:
+        """Everything that must precede the first import of Dask."""
+        if identity := os.environ.get("DEFAULT_IDENTITY_CLIENT_ID"):
+            os.environ.setdefault("AZURE_CLIENT_ID", identity)  # So that abfs:// uses the cluster's identity.
+        config = self.spec["config"]
+        ours = config.setdefault("distributed", {})
+        for name, value in (BEFORE_SPAWN | ours.get("nanny", {}).get("pre-spawn-environ", {})).items():
+            if value is not None:
+                os.environ.setdefault(name, str(value))
+        # Forked workers start in a fraction of the time and share their imports. CUDA does not survive it.
+        method = "spawn" if self.gpus else "forkserver"
+        method = ours.setdefault("worker", {}).setdefault("multiprocessing-method", method)
+        os.environ["DASK_INTERNAL_INHERIT_CONFIG"] = base64.urlsafe_b64encode(json.dumps(config).encode()).decode()
+        if method == "forkserver":
+            if len(tempfile.gettempdir()) > 60:
+                tempfile.tempdir = "/tmp"  # The path of the fork server's socket may not pass 107 bytes.
+            multiprocessing.forkserver.set_forkserver_preload(["distributed", "numpy", "pandas"])
+            multiprocessing.forkserver.ensure_running()
+            import distributed.utils
+
+            distributed.utils._forkserver_preload_set = True  # Or Dask imports pandas here too, for nothing.
+
+    async def ask(self, operation: str, timeout: float, **arguments: Any) -> Any:
+        from distributed.core import rpc
+
+        if self.scheduler is None:
+            options = self.security.get_connection_args("worker")
+            self.scheduler = rpc(self.spec["scheduler"], connection_args=options, timeout=2)
+        try:
+            return await asyncio.wait_for(getattr(self.scheduler, operation)(**arguments), timeout)
+        except (OSError, asyncio.TimeoutError) as error:
+            broken, self.scheduler = self.scheduler, None
+            broken.close_rpc()
+            raise OSError(str(error) or "no answer") from None
+
+    async def identify(self, timeout: float, code: int) -> None:
+        identity = await self.ask("identity", timeout, n_workers=0)
+        if self.spec["scheduler_id"] not in (None, identity["id"]):
+            raise Stop(f"Another scheduler now has the address {self.spec['scheduler']}; not joining it.", code)
+        self.spec["scheduler_id"], self.managed = identity["id"], "amldask" in identity
+
+    async def run(self) -> None:
+        began = time.monotonic()
+        while True:
+            try:
+                await self.identify(min(30, max(1, began + self.patience - time.monotonic())), code=1)
+                break
+            except OSError as error:
+                if time.monotonic() - began > self.patience:
+                    raise Stop(
+                        f"No scheduler answers at {self.spec['scheduler']} ({error}). Either its session has "
+                        "ended, or the network blocks that port; `amldask doctor` checks the rules.",
+                        1,
+                    ) from None
+                await asyncio.sleep(0.5)
+        await self.join()
+        starting = asyncio.ensure_future(asyncio.gather(*self.nannies))
+        watching = asyncio.ensure_future(self.watch(starting))
+        await asyncio.wait([starting, watching], return_when=asyncio.FIRST_COMPLETED)
+        if not watching.done() and (problem := starting.exception()):
+            await asyncio.wait([watching], timeout=1)  # Workers are refused when their pool has just ended.
+            if not watching.done():
+                raise Stop(f"Cannot start the workers: {problem.__cause__ or problem!r}", 1)
+        await watching
+
+    async def join(self) -> None:
+        import dask
+        from dask.system import CPU_COUNT
+        from distributed.system import MEMORY_LIMIT
+
+        spec, share = self.spec, self.spec["share"]
+        shape = spec["nworkers"], spec["nthreads"], spec["memory_limit"]
+        layout = split_node(max(1, CPU_COUNT // share), MEMORY_LIMIT // share, len(self.gpus), *shape)
+        if shortage := port_shortage(layout.processes, *spec["ports"]):
+            raise Stop(shortage, 1)
+        host, _, port = spec["scheduler"].partition("://")[2].partition(":")
+        with socket.socket(type=socket.SOCK_DGRAM) as route:
+            route.connect((host, int(port)))  # Sends nothing: the kernel only picks the local address.
+            address = route.getsockname()[0]
+        resources = {f"pool-{spec['pool']}": layout.threads, **({"GPU": 1} if self.gpus else {}), **spec["resources"]}
+        log(f"node {self.name} at {address}: {layout.processes} processes x {layout.threads} threads")
+        if self.managed:
+            about = {key: spec[key] for key in ("session", "pool", "nodes", "scheduler_id")}
+            about |= {"name": self.name, "layout": layout._asdict(), "resources": resources, "warning": self.warning}
+            about |= {"uptime": time.time() - self.booted, "deadline": self.deadline}
+            reply = await self.ask("amldask_join", min(self.patience, 3600), job=self.job, rank=self.rank, about=about)
+            if reply.get("stop"):
+                raise Stop(reply["stop"])
+        preload = [*dask.config.get("distributed.worker.preload"), WORKER_SETUP % spec["scheduler_id"]]
+        ports = "{}:{}".format(*spec["ports"])
+        options = {"host": address, "port": ports, "security": self.security, "local_directory": self.scratch}
+        options |= {"nthreads": layout.threads, "memory_limit": layout.memory, "preload": preload}
+        options |= {"dashboard": False, "dashboard_address": "127.0.0.1:0", "worker_port": ports}
+        self.nannies = self.make_nannies(layout.processes, resources, options)
+
+    def make_nannies(self, count: int, resources: dict[str, float], options: dict[str, Any]) -> list[Any]:
+        from distributed import Nanny
+
+        address, gpus = self.spec["scheduler"], self.gpus
+        if count == len(gpus) and find_spec("dask_cuda"):
+            from dask_cuda import CUDAWorker
+
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+            offered = ",".join(f"{key}={amount}" for key, amount in resources.items())
+            name = self.name if count > 1 else self.name + "-0"  # It numbers its workers only if it has several.
+            nannies = CUDAWorker(address, name=name, resources=offered, **options).nannies
+            for nanny in nannies:  # It pins one port each, which a nanny may have taken by then.
+                nanny.worker_kwargs["port"] = options["worker_port"]
+            return list(nannies)
+        nannies = []
+        for index in range(count):
+            first = index % len(gpus) if gpus else 0
+            env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[first:] + gpus[:first])} if gpus else {}
+            nannies.append(Nanny(address, name=f"{self.name}-{index}", resources=resources, env=env, **options))
+        return nannies
+
+    async def watch(self, starting: asyncio.Future[Any]) -> None:
+        """Returns only by Stop. A node whose workers are gone stays, as its exit may end the whole job."""
+        heard, pause = time.monotonic(), min(5.0, self.patience / 8)
+        dialled = None
+        while True:
+            ready = starting.done() and not starting.exception()
+            empty = ready and all(nanny.status.name == "closed" for nanny in self.nannies)
+            timeout = min(pause + 30, max(0.1, heard + self.patience - time.monotonic()))
+            try:
+                if self.managed:
+                    state = {"ready": ready, "empty": empty, "dialled": dialled, "wait": pause if ready else 0.1}
+                    state |= {"job": self.job, "rank": self.rank, "scheduler_id": self.spec["scheduler_id"]}
+                    reply = await self.ask("amldask_watch", timeout, **state) or {"stop": "The scheduler changed."}
+                    if reply.get("stop"):
+                        raise Stop(reply["stop"])
+                    dialled = await self.dial(reply["dial"]) if reply.get("dial") else None
+                elif empty:
+                    raise Stop("All workers have closed.")
+                else:
+                    await self.identify(timeout, code=0)
+                    await asyncio.sleep(min(pause, 1))
+                heard = time.monotonic()
+            except OSError as error:
+                if empty or time.monotonic() - heard >= self.patience:
+                    raise Stop(f"Lost the scheduler at {self.spec['scheduler']} ({error}).") from None
+                await asyncio.sleep(0.2)
+
+    async def dial(self, address: str) -> list[Any]:
+        host, _, port = address.partition("://")[2].rpartition(":")
+        try:
+            _, writer = await asyncio.wait_for(asyncio.open_connection(host, int(port)), min(10, self.patience / 2))
+            writer.close()
+        except (OSError, asyncio.TimeoutError) as error:
+            return [address, isinstance(error, ConnectionRefusedError)]  # A refusal came through the network.
+        return [address, True]
+
+    async def expire(self) -> None:
+        """Our scheduler hands data over ahead of the deadline; this is for any other, and a last resort."""
+        while not self.deadline or time.time() < self.deadline:
+            await asyncio.sleep(min(30, self.deadline - time.time()) if self.deadline else 3600)
+        with suppress(OSError):
+            await self.ask("retire_workers", 30, names=[nanny.name for nanny in self.nannies])
+        raise Stop("The pool's lifetime is over.")
+
+    async def serve(self) -> Stop:
+        loop = asyncio.get_running_loop()
+        signalled = loop.create_future()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, lambda: signalled.done() or signalled.set_exception(Stop("Signalled.")))
+        tasks = [asyncio.ensure_future(self.run()), asyncio.ensure_future(self.expire()), signalled]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        error = done.pop().exception()
+        stop = error if isinstance(error, Stop) else Stop(f"The node failed: {error!r}", 1)
+        log(f"stopping: {stop}")
+        last_resort = threading.Timer(self.closing_time * 0.8, self.abort, [stop])
+        last_resort.daemon = True
+        last_resort.start()
+        await asyncio.gather(*(nanny.close(timeout=2) for nanny in self.nannies), return_exceptions=True)
+        return stop
+
+    def abort(self, stop: Stop) -> None:
+        """Closing has hung, on a silent scheduler or on a task in native code."""
+        import psutil
+
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                if "resource_tracker" not in " ".join(child.cmdline()):
+                    child.kill()
+        shutil.rmtree(multiprocessing.util.get_temp_dir(), ignore_errors=True)
+        os._exit(self.finish(stop))
+
+    def finish(self, stop: Stop) -> int:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        log(f"{'failed' if stop.code else 'stopped'}: {stop}")
+        return stop.code
+
+
+def main() -> None:
+    node = Node(json.loads(os.environ["AMLDASK_NODE_SPEC"]))
+    try:
+        node.prepare()
+        stop = asyncio.run(node.serve())
+    except Stop as early:
+        stop = early
+    sys.exit(node.finish(stop))

@@ -1,0 +1,148 @@
+"""Gets a node ready before Dask is imported: software, scratch space, mounts, GPUs and the TLS key."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import site
+import subprocess
+import sys
+import tempfile
+import time
+from importlib import metadata
+from typing import Any
+
+
+class Stop(Exception):
+    """Ends the node. A non-zero code fails the whole job, so it is only for a node that cannot start."""
+
+    def __init__(self, reason: str, code: int = 0) -> None:
+        super().__init__(reason)
+        self.code = code
+
+
+def log(message: str) -> None:
+    print(time.strftime("%Y-%m-%d %H:%M:%S"), "amldask:", message, flush=True)
+
+
+def unmet(requirements: list[str]) -> dict[str, str]:
+    """Each requirement that this Python does not meet, with what it has instead."""
+    try:
+        from packaging.requirements import Requirement
+    except ImportError:
+        return dict.fromkeys(requirements, "none")
+    found = {}
+    for text in requirements:
+        wanted = Requirement(text)
+        if wanted.marker is None or wanted.marker.evaluate():
+            try:
+                have = metadata.version(wanted.name)
+            except metadata.PackageNotFoundError:
+                have = "none"
+            if have == "none" or not wanted.specifier.contains(have, prereleases=True):
+                found[text] = have
+    return found
+
+
+def check_software(spec: dict[str, Any]) -> str:
+    """Stops if the node cannot work with its scheduler. Returns a warning about lesser differences."""
+    wanted = spec["required"] + spec["advised"]
+    python = f"{sys.version_info[0]}.{sys.version_info[1]}"
+    wrong_python = spec["python"] not in (None, python)
+    lacking = unmet(wanted)
+    if lacking and spec["install"] and not wrong_python:
+        log(f"installing {' '.join(lacking)}")
+        options = [word for option in spec["pip_options"] for word in option.split(None, 1)]
+        subprocess.run([sys.executable, "-m", "pip", "install", "--no-input", *options, *lacking], check=False)
+        site.main()  # pip may have created the user's site-packages.
+        importlib.invalidate_caches()
+        lacking = unmet(wanted)
+    differences = [f"{text} (the node has {have})" for text, have in lacking.items()]
+    if wrong_python:
+        differences.insert(0, f"Python {spec['python']} (the node has {python})")
+    if not differences:
+        return ""
+    remedy = "Use an environment that matches, or leave out --environment to have one built."
+    if not wrong_python and not spec["install"]:
+        remedy += " Or pass --install-at-boot."
+    message = f"The session needs {', '.join(differences)}. {remedy}"
+    if wrong_python or lacking.keys() & set(spec["required"]):
+        raise Stop(message, 1)
+    log(message)
+    return message
+
+
+def make_scratch(chosen: str | None, prefix: str) -> str:
+    """A folder of this node's own. The job's working folder is on the VM's large disk but may be read-only."""
+    places = [chosen] if chosen else [os.environ.get("AZUREML_CR_EXECUTION_WORKING_DIR_PATH"), tempfile.gettempdir()]
+    problem = ""
+    for place in filter(None, places):
+        try:
+            os.makedirs(place, exist_ok=True)
+            return tempfile.mkdtemp(prefix=prefix, dir=place)
+        except OSError as error:
+            problem = f"{place} ({'not a folder' if isinstance(error, FileExistsError) else error.strerror})"
+    raise Stop(f"Cannot keep scratch data in {problem}. Set local_directory to a writable folder.", 1)
+
+
+def link_mounts(mounts: dict[str, str | None]) -> None:
+    """Azure ML mounts each input at a path of its choosing, which the entrypoint passes on."""
+    for index, (place, folder) in enumerate(mounts.items()):
+        source = folder or os.environ.get(f"AMLDASK_NODE_MOUNT_{index}", "")
+        try:
+            os.stat(source)
+            if os.path.exists(place) and not os.path.islink(place):
+                raise Stop(f"Cannot mount data at {place}, which exists. Choose another place in mounts.", 1)
+            os.makedirs(os.path.dirname(place), exist_ok=True)
+            os.symlink(source, f"{place}.{os.getpid()}")
+            os.replace(f"{place}.{os.getpid()}", place)
+        except OSError as error:
+            raise Stop(f"Cannot mount data at {place}: {error}. Check the mounts setting.", 1) from None
+
+
+def visible_gpus() -> list[str]:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is not None:
+        return [item.strip() for item in listed.split(",") if item.strip() not in ("", "-1", "NoDevFiles")]
+    try:
+        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+        return subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []
+
+
+def fetch_key(url: str, folder: str) -> str:
+    """Saves the session's TLS key, read from Key Vault with the cluster's identity, and returns its path."""
+    from urllib.parse import urlencode, urlsplit
+    from urllib.request import Request, urlopen
+
+    def get(address: str, **headers: str) -> Any:
+        for pause in (1, 2, 4, 8, 0):
+            try:
+                with urlopen(Request(address, headers=headers), timeout=30) as response:
+                    return json.load(response)
+            except OSError as error:
+                if not pause or getattr(error, "code", None) in (400, 403, 404):
+                    raise
+                time.sleep(pause)
+
+    try:
+        headers = {}
+        if url.startswith("https:"):
+            query = {"api-version": "2017-09-01", "resource": "https://" + urlsplit(url).netloc.partition(".")[2]}
+            if client := os.environ.get("DEFAULT_IDENTITY_CLIENT_ID"):
+                query["clientid"] = client
+            token = get(f"{os.environ['MSI_ENDPOINT']}?{urlencode(query)}", secret=os.environ["MSI_SECRET"])
+            url, headers = url + "?api-version=7.4", {"Authorization": "Bearer " + token["access_token"]}
+        key = get(url, **headers)["value"]
+    except (OSError, KeyError, ValueError) as error:
+        raise Stop(
+            f"Cannot read the session's TLS key ({error!r}). Either the session has ended, or the cluster's "
+            "identity may not get secrets from the workspace's Key Vault; `amldask doctor` checks that.",
+            1,
+        ) from None
+    handle, path = tempfile.mkstemp(suffix=".pem", dir=folder)
+    with os.fdopen(handle, "w") as file:
+        file.write(key)
+    return path

@@ -1,0 +1,1 @@
+"""Deciding, apart from acting: layouts, job descriptions, cost and the scaling policy."""

@@ -1,0 +1,165 @@
+"""Reads the text, YAML and JSON files that people write, however their editor saved them."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from amldask.errors import AmlDaskError
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 20
+#: Counted after aliases are expanded.
+MAX_VALUES = 20_000
+
+MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+JSON_STRING = r'"(?:[^"\\\n]|\\.)*"'
+
+
+class Table(dict[str, Any]):
+    """A YAML mapping that remembers the line of each key."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: dict[str, int] = {}
+
+
+def read_text(path: Path) -> str:
+    """The file's text with plain newlines and no byte-order mark."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise AmlDaskError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if len(data) > MAX_BYTES:
+        raise AmlDaskError(f"{path} is larger than {MAX_BYTES // 1024} KiB. Check that it is the right file.")
+    encoding = next((name for mark, name in MARKS if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise AmlDaskError(f"{path}, line {line}: not UTF-8 or UTF-16. Save the file as UTF-8.") from None
+    return re.sub(r"\r\n?", "\n", text.lstrip("\ufeff"))
+
+
+def read_yaml(path: Path) -> Any:
+    return parse_yaml(read_text(path), str(path))
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    """Tables, lists, strings and None. Scalars stay text, so `30:10`, `off` and `3.10` mean what they say."""
+    try:
+        depth = 0
+        for event in yaml.parse(text, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise _too_deep(source, text.count("\n", 0, getattr(event.start_mark, "index", 0)) + 1)
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        fix = "Indent with spaces." if "\\t" in str(error.problem) else "Check its indentation and quotes."
+        raise AmlDaskError(f"{source}, line {line}: not valid YAML ({error.problem}). {fix}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise AmlDaskError(f"{source}, line {line}: a control character. Remove it.") from None
+    return None if root is None else _Expander(source).expand(root, 0)
+
+
+def _too_deep(source: str, line: int) -> AmlDaskError:
+    return AmlDaskError(f"{source}, line {line}: nested more than {MAX_DEPTH} levels deep. Flatten it.")
+
+
+class _Expander:
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.values = 0
+
+    def expand(self, node: yaml.Node, depth: int) -> Any:
+        self.values += 1
+        if self.values > MAX_VALUES:
+            raise AmlDaskError(f"{self.source} expands to more than {MAX_VALUES:,} values. Use fewer aliases.")
+        if depth > MAX_DEPTH:
+            raise _too_deep(self.source, node.start_mark.line + 1)
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag.endswith(":null") else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [self.expand(item, depth + 1) for item in node.value]
+        table, merged = Table(), []
+        for key, item in node.value:
+            line, value = key.start_mark.line + 1, self.expand(item, depth + 1)
+            if key.tag.endswith(":merge"):
+                merged += [(line, base) for base in (value if isinstance(value, list) else [value])]
+            elif not isinstance(key, yaml.ScalarNode):
+                raise AmlDaskError(f"{self.source}, line {line}: a key must be a plain word.")
+            elif key.value in table:
+                raise repeated(self.source, key.value, line, table.lines[key.value])
+            else:
+                table[key.value], table.lines[key.value] = value, line
+        for line, base in merged:
+            if not isinstance(base, Table):
+                raise AmlDaskError(f"{self.source}, line {line}: << merges mappings only.")
+            for name in base.keys() - table.keys():
+                table[name], table.lines[name] = base[name], base.lines[name]
+        return table
+
+
+def repeated(source: str, key: str, line: int, first: int) -> AmlDaskError:
+    return AmlDaskError(f"{source}, line {line}: {key!r} repeats the key on line {first}. Keep one of them.")
+
+
+def read_json(path: Path, same: Callable[[str], str] = str) -> dict[str, Any]:
+    """A JSON object, comments and trailing commas allowed. `same` tells which keys count as one."""
+    text = read_text(path)
+    for noise in (r"//[^\n]*|#[^\n]*|/\*.*?(?:\*/|\Z)", r",(?=\s*[}\]])"):
+        text = re.sub(
+            f"({JSON_STRING})|{noise}", lambda found: found[1] or "\n" * found[0].count("\n"), text, flags=re.S
+        )
+    depth = 0
+    for found in re.finditer(JSON_STRING + r"|([\[{])|([\]}])", text):
+        depth += bool(found[1]) - bool(found[2])
+        if depth > MAX_DEPTH:
+            raise _too_deep(str(path), text.count("\n", 0, found.start()) + 1)
+
+    def table(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+        seen: dict[str, str] = {}
+        for key, _ in items:
+            if same(key) in seen:
+                first, last = text.find(f'"{seen[same(key)]}"'), text.rfind(f'"{key}"')
+                raise repeated(str(path), key, text.count("\n", 0, last) + 1, text.count("\n", 0, first) + 1)
+            seen[same(key)] = key
+        return dict(items)
+
+    try:
+        document = json.loads(text, object_pairs_hook=table)
+    except json.JSONDecodeError as error:
+        raise AmlDaskError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Correct it.") from None
+    if not isinstance(document, dict):
+        raise AmlDaskError(f"{path}, line 1: expected an object in braces. Correct it.")
+    return document
+
+
+def nearest(*names: str) -> Path | None:
+    """The first of these files in the current folder or any above it."""
+    folder = Path.cwd()
+    places = (place / name for place in (folder, *folder.parents) for name in names)
+    return next((path for path in places if _is_file(path)), None)
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:
+        return False

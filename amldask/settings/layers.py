@@ -1,0 +1,169 @@
+"""Merges the places where a setting may stand, and says where a bad one came from."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from amldask.errors import AmlDaskError, suggestion
+from amldask.settings import files
+from amldask.settings.model import Limits, PoolSettings, Settings
+
+PREFIX = "AMLDASK_"
+NOT_SETTINGS = re.compile(r"AMLDASK_(HOME|CONFIG|NODE_.+)")
+#: Keys whose entries add up over the layers, where any other is replaced.
+ADDITIVE = ("env", "tags", "mounts", "pip")
+STRUCTURED = (*ADDITIVE, "limits", "prologue", "resources")
+
+
+class Entry(NamedTuple):
+    value: Any
+    #: Where it stands, as the start of a message.
+    origin: str
+
+
+Layer = dict[str, Entry]
+
+
+def load_settings(**given: Any) -> Settings:
+    """Settings for the chosen pool. Highest first: `given`, environment, the pool's section, the file."""
+    top, sections = _file_layers()
+    here = Path.cwd()
+    flags = _checked({k: Entry(v, flag(k)) for k, v in given.items() if v is not None}, here)
+    file, variables = _checked(top, config_folder()), _checked(_environment_layer(), here)
+    pools = {name.lower(): _checked(layer, config_folder()) for name, layer in sections.items()}
+    pool = {**file, **variables, **flags}.get("pool", Settings.model_fields["pool"].default)
+
+    merged: dict[str, Any] = {}
+    for layer in (file, pools.get(pool.lower(), {}), variables, flags):
+        if "nodes" in layer:  # A fixed size from a higher layer replaces a range from a lower one.
+            merged.pop("min_nodes", None), merged.pop("max_nodes", None)
+        elif "max_nodes" in layer:
+            merged.pop("nodes", None), merged.pop("at_least", None)
+        for key, value in layer.items():
+            merged[key] = _combined(key, merged[key], value) if key in merged else value
+    return Settings.model_construct(**merged)
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def config_file() -> Path | None:
+    named = os.environ.get(PREFIX + "CONFIG")
+    return Path(named).expanduser().absolute() if named else files.nearest("amldask.yaml")
+
+
+def config_folder() -> Path:
+    path = config_file()
+    return path.parent if path else Path.cwd()
+
+
+def _combined(key: str, lower: Any, higher: Any) -> Any:
+    if key == "limits":  # Ceilings only ever come down.
+        both = {name: (getattr(lower, name), getattr(higher, name)) for name in Limits.model_fields}
+        lowest: dict[str, Any] = {name: min(filter(None, pair), default=None) for name, pair in both.items()}
+        return Limits.model_construct(**lowest)
+    if key in ADDITIVE:
+        return lower + higher if isinstance(lower, tuple) else lower | higher
+    return higher
+
+
+def _checked(layer: Layer, base: Path) -> dict[str, Any]:
+    """The layer's parsed values, with paths taken from `base`."""
+    _refuse_unknown(layer, Settings.model_fields)
+    try:
+        parsed = Settings.model_validate({key: entry.value for key, entry in layer.items()})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = str(problem["loc"][0])
+        reason = problem["msg"].removeprefix("Value error, ")
+        reason = re.sub(r"^Input should be a valid boolean.*", "give true or false", reason)
+        reason = re.sub(r"^Input should be a valid dict.*", "give nodes and lifetime as a mapping", reason)
+        reason = reason.replace("Input should be", "it must be")
+        shown = f" {problem['input']!r:.80}" if Settings.model_fields[key].repr else ""
+        raise AmlDaskError(f"{layer[key].origin}: cannot use the value{shown}: {reason}.") from None
+    found = {key: getattr(parsed, key) for key in layer}
+    for key in found.keys() & {"code", "templates_dir"}:
+        found[key] = base / found[key].expanduser()
+    if is_conda_file(found.get("environment")):
+        found["environment"] = str(base / Path(found["environment"]).expanduser())
+    if "pip" in found:
+        found["pip"] = tuple(
+            str(base / Path(item).expanduser()) if is_requirements_file(item) else item for item in found["pip"]
+        )
+    return found
+
+
+def is_conda_file(environment: str | None) -> bool:
+    return environment is not None and environment.lower().endswith((".yml", ".yaml"))
+
+
+def is_requirements_file(item: str) -> bool:
+    return item.lower().endswith((".txt", ".in")) and "://" not in item
+
+
+def _refuse_unknown(layer: Layer, known: Iterable[str]) -> None:
+    for key, entry in layer.items():
+        if key not in known:
+            hint = suggestion(key, known) or " `amldask init --output -` lists the settings."
+            if key in Settings.model_fields:
+                hint = " It belongs at the top level."
+            raise AmlDaskError(f"{entry.origin}: {key!r} is not a setting here.{hint}")
+
+
+def _environment_layer() -> Layer:
+    layer = {}
+    for name, text in os.environ.items():
+        if name.startswith(PREFIX) and text and not NOT_SETTINGS.fullmatch(name):
+            key = name.removeprefix(PREFIX).lower()
+            structured = key in STRUCTURED and text.startswith(("[", "{"))
+            layer[key] = Entry(files.parse_yaml(text, name) if structured else text, name)
+    return layer
+
+
+def _file_layers() -> tuple[Layer, dict[str, Layer]]:
+    """The file's top level, and its section for each pool."""
+    path = config_file()
+    if path is None:
+        return {}, {}
+    top = _layer(files.read_yaml(path), path, f"{path}, line 1")
+    if limits := top.get("limits"):
+        inner = _layer(limits.value, path, limits.origin)
+        _refuse_unknown(inner, Limits.model_fields)
+        top["limits"] = Entry({key: entry.value for key, entry in inner.items()}, limits.origin)
+    pools = top.pop("pools", Entry(None, ""))
+    _refuse_unknown(top, [*Settings.model_fields, "pools"])
+    sections = {}
+    for name, entry in _layer(pools.value, path, pools.origin, spelling=str.lower).items():
+        sections[name] = _layer(entry.value, path, entry.origin)
+        _refuse_unknown(sections[name], PoolSettings.model_fields)
+    return top, sections
+
+
+def _key_spelling(key: str) -> str:
+    """`idle-timeout`, `IDLE_TIMEOUT` and `idleTimeout` are all `idle_timeout`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", key.strip()).lower()
+
+
+def _layer(table: Any, path: Path, origin: str, spelling: Any = _key_spelling) -> Layer:
+    if table is None:
+        return {}
+    if not isinstance(table, Mapping):
+        raise AmlDaskError(f"{origin}: expected lines of `key: value`, with a space after each colon.")
+    assert isinstance(table, files.Table)
+    layer: Layer = {}
+    lines: dict[str, int] = {}
+    for written, value in table.items():
+        key, line = spelling(written), table.lines[written]
+        if key in lines:
+            raise files.repeated(str(path), written, line, lines[key])
+        lines[key] = line
+        if value is not None:
+            layer[key] = Entry(value, f"{path}, line {line}, {written}")
+    return layer

@@ -1,0 +1,112 @@
+"""Reads what the user wants installed: --pip values, requirements files and conda files."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from amldask.errors import AmlDaskError, suggestion
+from amldask.settings import files, values
+from amldask.settings.layers import is_requirements_file
+
+OPTION = re.compile(r"(--index-url|--extra-index-url|--find-links|--trusted-host|--only-binary|-i|-f)[= ]+(\S+)")
+INCLUDE = re.compile(r"(?:-r\s*|--requirement[= ]+)(.+)")
+CONDA_KEYS = ("name", "channels", "dependencies", "variables", "prefix")
+MAX_INCLUDES = 20
+
+
+def installed_version(name: str) -> str | None:
+    """Without a local label such as +cpu, which no index serves."""
+    try:
+        return metadata.version(name).partition("+")[0]
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def requirement_lines(items: Iterable[str]) -> list[str]:
+    """pip's lines for these --pip values. A later value replaces what an earlier one said of a package."""
+    chosen: dict[str, list[str]] = {}
+    for item in items:
+        lines = _file_lines(Path(item), []) if is_requirements_file(item) else [("--pip", item.strip())]
+        grouped: dict[str, list[str]] = {}
+        for origin, line in lines:
+            name, text = _requirement(origin, line)
+            grouped.setdefault(name, []).append(text)
+        chosen |= grouped
+    return [line for lines in chosen.values() for line in lines]
+
+
+def _file_lines(path: Path, read: list[Path]) -> Iterator[tuple[str, str]]:
+    read.append(path)
+    if len(read) > MAX_INCLUDES:
+        raise AmlDaskError(f"{read[0]} includes more than {MAX_INCLUDES} files, or itself. Flatten it.")
+    pending = ""
+    for number, raw in enumerate(files.read_text(path).split("\n"), 1):
+        line = (pending + re.sub(r"(^|\s)#.*", "", raw)).strip()
+        pending = line[:-1] if line.endswith("\\") else ""
+        if included := INCLUDE.fullmatch(line):
+            yield from _file_lines(path.parent / included[1], read)
+        elif line and not pending:
+            yield f"{path}, line {number}", line
+
+
+def _requirement(origin: str, line: str) -> tuple[str, str]:
+    from packaging.requirements import Requirement
+    from packaging.utils import canonicalize_name
+
+    try:
+        values.literal(line)
+        if option := OPTION.fullmatch(line):
+            return line, f"{option[1]} {option[2]}"
+        if line == "--pre":
+            return line, line
+        wanted = Requirement(line)
+        if (wanted.url or "").startswith("file:"):
+            raise ValueError
+    except ValueError:
+        raise AmlDaskError(
+            f"{origin}: nodes cannot install {line!r:.80}. Give a requirement such as scipy==1.14, "
+            "without hashes; for your own modules use --code."
+        ) from None
+    wanted.name = canonicalize_name(wanted.name)
+    if not wanted.specifier and not wanted.url and (version := installed_version(wanted.name)):
+        wanted.specifier &= f"=={version}"
+    return wanted.name, str(wanted)
+
+
+def read_conda_file(path: Path) -> dict[str, Any]:
+    table = files.read_yaml(path)
+    if not isinstance(table, files.Table):
+        raise AmlDaskError(f"{path}, line 1: expected a conda file with `dependencies:`.")
+    document: dict[str, Any] = {}
+    lines: dict[str, int] = {}
+    for written, value in table.items():
+        key, line = written.strip().lower(), table.lines[written]
+        if key not in CONDA_KEYS:
+            raise AmlDaskError(f"{path}, line {line}: conda has no key {written!r}.{suggestion(key, CONDA_KEYS)}")
+        if key in lines:
+            raise files.repeated(str(path), written, line, lines[key])
+        document[key], lines[key] = value, line
+    where = f"{path}, line {lines.get('dependencies', 1)}"
+    if not isinstance(document.get("dependencies"), list):
+        raise AmlDaskError(f"{where}: expected `dependencies:` with a list of packages.")
+    document["dependencies"] = [_dependency(item, where, path) for item in document["dependencies"] if item]
+    plain = {key: document[key] for key in CONDA_KEYS[:-1] if document.get(key)}
+    return dict(json.loads(json.dumps(plain)))  # Plain dictionaries, in one order whatever the file's.
+
+
+def _dependency(item: Any, where: str, path: Path) -> Any:
+    if isinstance(item, str):
+        return item
+    pip = {key.lower(): value for key, value in item.items()} if isinstance(item, dict) else {}
+    if list(pip) != ["pip"] or not isinstance(pip["pip"], list) or not all(isinstance(x, str) for x in pip["pip"]):
+        raise AmlDaskError(f"{where}: a dependency is a package, or `pip:` with a list of packages.")
+    lines = []
+    for line in pip["pip"]:  # The image is built far from here, so included files travel inline.
+        included = INCLUDE.fullmatch(line)
+        lines += [text for _, text in _file_lines(path.parent / included[1], [])] if included else [line]
+    return {"pip": lines}

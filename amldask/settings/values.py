@@ -1,0 +1,206 @@
+"""Parsers for single values. Each raises ValueError with what it expected."""
+
+from __future__ import annotations
+
+import ipaddress
+import math
+import re
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+BYTES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12} | {
+    "ki": 2**10,
+    "mi": 2**20,
+    "gi": 2**30,
+    "ti": 2**40,
+}
+NODE_HOURS = "node-hours"
+
+
+class Budget(NamedTuple):
+    amount: float
+    #: NODE_HOURS or a currency code.
+    unit: str
+
+    def __str__(self) -> str:
+        return f"{self.amount:g} {self.unit}"
+
+
+def is_off(value: Any) -> bool:
+    return value is None or value is False or str(value).strip().lower() == "off"
+
+
+def duration(value: Any) -> float | None:
+    """Seconds, or None for `off`."""
+    if is_off(value):
+        return None
+    text = str(value.total_seconds() if isinstance(value, timedelta) else value)
+    match = re.fullmatch(NUMBER + r"\s*([smhd]?)", text.strip().lower())
+    if not match or float(match[1]) == 0:
+        raise ValueError("give seconds above zero, a duration such as 90s, 30m, 8h or 2d, or off")
+    return float(match[1]) * SECONDS[match[2]]
+
+
+def budget(value: Any) -> Budget | None:
+    if is_off(value):
+        return None
+    match = re.fullmatch(NUMBER + r"\s*(node-hours?|[a-z]{3})", str(value).strip().lower())
+    if not match or float(match[1]) == 0:
+        raise ValueError("give an amount above zero with its unit, such as 40node-hours or 100USD, or off")
+    return Budget(float(match[1]), NODE_HOURS if match[2].startswith("node-") else match[2].upper())
+
+
+def count(value: Any) -> int:
+    if isinstance(value, bool) or not re.fullmatch(r"[+-]?[0-9]{1,9}", str(value).strip()):
+        raise ValueError("give a whole number")
+    return int(value)
+
+
+def count_or_auto(value: Any) -> int | None:
+    if value is None or str(value).strip().lower() == "auto":
+        return None
+    if count(value) < 1:
+        raise ValueError("give 1 or more, or auto")
+    return count(value)
+
+
+def switch_or_auto(value: Any) -> Any:
+    return None if str(value).lower() == "auto" else value
+
+
+def memory(value: Any) -> int | None:
+    """Bytes, 0 for no limit, or None for an equal share of the node."""
+    text = str(value).strip().lower()
+    if value is None or text == "auto":
+        return None
+    if is_off(value) or text == "0":
+        return 0
+    match = re.fullmatch(NUMBER + r"\s*([kmgt]i?)?b?", text)
+    size = int(float(match[1]) * BYTES[match[2] or ""]) if match else 0
+    if size < 10**7:
+        raise ValueError("give the size for one process with its unit, such as 4GiB, or auto or off")
+    return size
+
+
+def port(value: Any) -> int:
+    if not 1 <= count(value) <= 65535:
+        raise ValueError("give a port from 1 to 65535")
+    return count(value)
+
+
+def port_range(value: Any) -> tuple[int, int]:
+    parts = list(value) if isinstance(value, list | tuple) else re.split(r"[:-]", str(value))
+    try:
+        first, last = map(port, parts)
+    except ValueError:
+        first = last = 0
+    if not 1024 <= first <= last:
+        raise ValueError("give FIRST:LAST between 1024 and 65535, such as 30000:30100")
+    return first, last
+
+
+def ip_address(value: Any) -> str:
+    try:
+        address = ipaddress.IPv4Address("127.0.0.1" if value == "localhost" else str(value))
+    except ValueError:
+        raise ValueError("give an IPv4 address, such as 10.0.1.4; nodes use no DNS") from None
+    if address.is_unspecified or address.is_multicast:
+        raise ValueError("give the one address that nodes can dial, such as 10.0.1.4")
+    return str(address)
+
+
+def scheduler_address(value: Any) -> str:
+    match = re.fullmatch(r"(?:(tcp|tls)://)?([^:/]+):([0-9]+)/?", str(value).strip())
+    if not match:
+        raise ValueError("give tcp://IP:PORT, such as tcp://10.0.1.4:8786")
+    return f"{match[1] or 'tcp'}://{ip_address(match[2])}:{port(match[3])}"
+
+
+def name(value: Any) -> str:
+    """A session or pool name. It becomes part of job names, filters and paths."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", str(value)):
+        raise ValueError("Azure ML takes up to 64 letters, digits, - and _, starting with a letter or digit")
+    return str(value)
+
+
+def owner(value: Any) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.@+-]{1,128}", str(value)):
+        raise ValueError("give up to 128 letters, digits and _ . @ + -, such as ada@example.org")
+    return str(value)
+
+
+def literal(value: Any) -> str:
+    """Text that Azure ML passes on unchanged."""
+    if isinstance(value, list | dict):
+        raise ValueError("give plain text, in quotes if need be")
+    text = str(value)
+    for opener in ("${{", "$[["):
+        if opener in text:
+            raise ValueError(f"Azure ML would evaluate {opener}...; remove it")
+    if re.search("[\0\ud800-\udfff]", text):
+        raise ValueError("it holds a NUL or bytes that are not UTF-8; remove them")
+    return text
+
+
+def lines(value: Any) -> tuple[str, ...]:
+    return tuple(map(literal, value if isinstance(value, list | tuple) else [value]))
+
+
+def pairs(value: Any) -> dict[str, str]:
+    """A mapping, one KEY=VALUE, or a list of them."""
+    if isinstance(value, Mapping):
+        return {literal(key): literal("" if item is None else item) for key, item in value.items()}
+    split = [item.partition("=") for item in lines(value)]
+    if not all(key and equals for key, equals, _ in split):
+        raise ValueError("give KEY=VALUE")
+    found = {key: item for key, _, item in split}
+    if len(found) < len(split):
+        raise ValueError("a key is given twice; keep one")
+    return found
+
+
+def variables(value: Any) -> dict[str, str]:
+    found = pairs(value)
+    for key in found:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key):
+            raise ValueError(f"{key!r} is no variable name; use letters, digits and _")
+        reserved = key.startswith(("AZUREML_", "AZ_BATCH", "MSI_", "AMLDASK_NODE_"))
+        if reserved or key in ("RANK", "NODE_RANK", "WORLD_SIZE", "DASK_SCHEDULER"):
+            raise ValueError(f"{key} belongs to Azure ML, Dask or amldask; choose another name")
+    return found
+
+
+def tags(value: Any) -> dict[str, str]:
+    found = pairs(value)
+    for key, text in found.items():
+        if key.lower().startswith("dask_"):
+            raise ValueError(f"{key!r} starts with dask_, which marks amldask's own tags; rename it")
+        if len(key) > 100 or len(text) > 1000:
+            raise ValueError(f"shorten {key[:40]!r}: Azure ML allows 100 characters a key and 1,000 a value")
+    if len(found) > 40:
+        raise ValueError("give at most 40 tags")
+    return found
+
+
+def mounts(value: Any) -> dict[str, str]:
+    found = pairs(value)
+    for place in found:
+        if not place.startswith("/") or not place.strip("/"):
+            raise ValueError(f"{place!r} must be an absolute path on the node, such as /data")
+    return {place.rstrip("/"): source for place, source in found.items()}
+
+
+def resources(value: Any) -> dict[str, float]:
+    if not isinstance(value, Mapping):
+        value = " ".join(lines(value)).replace(",", " ").split()
+    try:
+        found = {key: float(amount) for key, amount in pairs(value).items()}
+    except ValueError:
+        found = {"": 0}
+    for key, amount in found.items():
+        if not re.fullmatch(r"[\w.:/-]+", key) or not 0 <= amount < math.inf:
+            raise ValueError('give NAME=NUMBER pairs, each name once, such as "GPU=1,licence=2"')
+    return found

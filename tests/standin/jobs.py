@@ -1,0 +1,128 @@
+"""The jobs API and run history. Where Azure's behaviour is unknown, this gives the worse answer."""
+
+import re
+import time
+from datetime import datetime, timezone
+from urllib.parse import urlencode
+
+from tests.standin.runner import FINAL, Job
+from tests.standin.server import WORKSPACE_ID, Refusal, route, setup
+
+JOBS = WORKSPACE_ID + "/jobs"
+PAGE = 100
+UNPARSABLE = {"id": f"{JOBS}/odd", "name": "odd", "properties": {"jobType": "Sweep", "status": "Completed"}}
+
+
+@setup
+def jobs(azure):
+    azure.jobs = {}
+    #: Seconds that a job queues, a cancel takes, and a new job is missing from listings.
+    azure.queue_delay, azure.cancel_delay, azure.list_lag = 0, 0.3, 0
+    #: While true, jobs stay Queued.
+    azure.hold = False
+    #: When false, jobs are Running but start no process.
+    azure.run_jobs = True
+    azure.node_variables, azure.datastores = {}, {}
+    azure.live_jobs = lambda: [job for job in list(azure.jobs.values()) if job.status not in FINAL]
+    azure.add_job = lambda name, **options: add_job(azure, name, **options)
+    return lambda: [job.stop() for job in list(azure.jobs.values())]
+
+
+def add_job(azure, name, status="Completed", tags=None, properties=None):
+    """A job from before the test, which runs no process."""
+    definition = {"jobType": "Command", "command": "true", "tags": tags or {}, "properties": properties or {}}
+    definition |= {"computeId": f"{WORKSPACE_ID}/computes/cpu", "resources": {"instanceCount": 1}}
+    definition["environmentId"] = f"{WORKSPACE_ID}/environments/amlhpc-ubuntu2204/versions/1"
+    job = azure.jobs[name] = Job(azure, name, definition)
+    job.status, job.created = status, time.time() - 3600
+    if status not in FINAL:
+        job.start(idle=True)
+    return job
+
+
+def resource(job):
+    studio = {"jobServiceType": "Studio", "endpoint": f"https://ml.azure.test/runs/{job.name}?wsid=stand-in"}
+    return {
+        "id": f"{JOBS}/{job.name}",
+        "name": job.name,
+        "systemData": {"createdAt": datetime.fromtimestamp(job.created, timezone.utc).isoformat()},
+        "properties": job.definition | {"status": job.status, "services": {"Studio": studio}},
+    }
+
+
+def named(azure, name):
+    if name not in azure.jobs:
+        raise Refusal(404, "UserError", f"Job {name} not found.")
+    return azure.jobs[name]
+
+
+@route("PUT", JOBS + "/([^/]+)")
+def put(azure, request, name):
+    definition = request.body["properties"]
+    if name in azure.jobs:
+        azure.jobs[name].definition["tags"] = definition["tags"]
+        return resource(azure.jobs[name])
+    for text in (name, definition["experimentName"]):
+        if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,254}", text):
+            raise Refusal(400, "UserError", f"The name {text} is invalid.")
+    for labels in (definition.get("tags", {}), definition.get("properties", {})):
+        if len(labels) > 50 or any(len(key) > 100 or len(value) > 1000 for key, value in labels.items()):
+            raise Refusal(400, "UserError", "Too many tags or properties, or one is too long.")
+    registered = re.search(r"(?:^azureml:|/workspaces/[^/]+/environments/)([^/:]+)(?::|/versions/)(.+)", definition["environmentId"])
+    if registered and registered.groups() not in azure.environments:
+        raise Refusal(400, "UserError", f"No environment exists for name: {registered[1]}")
+    job = azure.jobs[name] = Job(azure, name, definition)
+    job.start(idle=not azure.run_jobs)
+    return 201, resource(job)
+
+
+@route("GET", JOBS + "/([^/]+)")
+def get(azure, request, name):
+    return resource(named(azure, name))
+
+
+@route("GET", JOBS)
+def listing(azure, request):
+    query = request.query
+    wanted = [item.partition("=") for item in query.get("properties", "").split(",") if item]
+
+    def matches(job):
+        properties = job.definition.get("properties", {})
+        return (
+            job.created <= time.time() - azure.list_lag
+            and (query.get("listViewType") == "All" or not job.archived)
+            and ("tag" not in query or query["tag"] in job.definition.get("tags", {}))
+            and all(key in properties and (not equals or properties[key] == value) for key, equals, value in wanted)
+        )
+
+    found, start = list(filter(matches, azure.jobs.values())), int(query.get("$skip", 0))
+    page = {"value": [resource(job) for job in found[start : start + PAGE]] + [UNPARSABLE] * (start == 0)}
+    if start + PAGE < len(found):
+        page["nextLink"] = f"{azure.url}{JOBS}?{urlencode(query | {'$skip': start + PAGE})}"
+    return page
+
+
+@route("POST", JOBS + "/([^/]+)/cancel")
+def cancel(azure, request, name):
+    job = named(azure, name)
+    if job.status in FINAL or job.status == "Finalizing":
+        raise Refusal(400, "UserError", f"The run {name} is in state {job.status} and cannot be cancelled.")
+    job.cancel()
+    return 202, None, {"Location": f"{azure.url}{JOBS}/{name}"}
+
+
+@route("GET", f"/history/v1.0{WORKSPACE_ID}/runs/([^/]+)/details")
+def details(azure, request, name):
+    job = named(azure, name)
+    logs = sorted(job.folder.glob("std_log*.txt"))
+    return {
+        "runId": name,
+        "status": job.status,
+        "error": job.error and {"error": {"code": "UserError", "message": job.error}},
+        "logFiles": {f"user_logs/{log.name}": f"{azure.url}/blob/{name}/{log.name}?sig=signed" for log in logs},
+    }
+
+
+@route("GET", r"/blob/([^/]+)/(std_log\w*\.txt)", public=True)
+def log_file(azure, request, name, file):
+    return (named(azure, name).folder / file).read_bytes()
