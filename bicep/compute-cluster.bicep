@@ -1,0 +1,68 @@
+metadata name = 'Compute cluster'
+metadata description = 'A cluster in a subnet, with an identity of its own, that releases idle nodes after two minutes.'
+
+@description('Required. The name of the workspace.')
+param workspaceName string
+
+@description('Required. The cluster.')
+param cluster clusterType
+
+@description('Required. The subnet of its nodes. Azure cannot change it later.')
+param subnetResourceId string
+
+@description('Optional. Whether nodes are reached by Azure through a public IP. Azure cannot change it later.')
+param publicIp bool = true
+
+@description('Optional. The region.')
+param location string = resourceGroup().location
+
+@description('Optional. Tags of the cluster.')
+param tags object?
+
+resource compute 'Microsoft.MachineLearningServices/workspaces/computes@2024-04-01' = {
+  name: '${workspaceName}/${cluster.name}'
+  location: location
+  tags: tags
+  identity: { type: 'SystemAssigned' }
+  properties: {
+    computeType: 'AmlCompute'
+    computeLocation: location
+    disableLocalAuth: true
+    properties: {
+      osType: 'Linux'
+      vmSize: cluster.size
+      vmPriority: cluster.?tier ?? 'Dedicated'
+      subnet: { id: subnetResourceId }
+      enableNodePublicIp: publicIp
+      remoteLoginPortPublicAccess: 'Disabled'
+      scaleSettings: {
+        minNodeCount: 0
+        maxNodeCount: cluster.maxNodes
+        nodeIdleTimeBeforeScaleDown: 'PT120S'
+      }
+    }
+  }
+}
+
+@description('The object ID of the identity of the cluster.')
+output principalId string = compute.identity.principalId
+
+@export()
+@description('A compute cluster, which gives a Dask session one pool.')
+@sealed()
+type clusterType = {
+  @description('Required. The name, which is what `--pool` takes.')
+  @minLength(2)
+  @maxLength(32)
+  name: string
+
+  @description('Required. The VM size, such as Standard_F4s_v2. Azure cannot change it later.')
+  size: string
+
+  @description('Optional. The tier, Dedicated unless given. Azure cannot change it later.')
+  tier: ('Dedicated' | 'LowPriority')?
+
+  @description('Required. The most nodes that it may have at once.')
+  @minValue(1)
+  maxNodes: int
+}
