@@ -1,0 +1,341 @@
+"""Deals a batch's items to workers and recovers those that get stuck. It runs in the scheduler.
+
+It travels by value, since a scheduler may lack amldask. A *lane* is one worker's part in one batch: a Dask
+task, pinned to that worker, that asks for items until none is left. A worker has one lane at most, whoever
+the client is. Handling an item costs the same however many workers there are; only a client's poll, ten times
+a second, looks at them all.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import uuid
+from collections import Counter, deque
+from contextlib import suppress
+from typing import Any
+
+import cloudpickle
+from distributed import SchedulerPlugin
+from distributed.utils import wait_for
+
+from amldask.node.evaluation import PROTOCOL, kill_worker
+
+# In seconds.
+POLL = 0.1
+GRACE = 0.25  # Added to an item's time when the scheduler notices its end this late.
+NANNY_PATIENCE = 10.0  # For a nanny to answer.
+RESTART_PATIENCE = 60.0  # For its new worker to join.
+ABANDON_PATIENCE = 5.0  # For a worker without a nanny to show that it is not frozen.
+NO_WORKER_PATIENCE = 900.0  # For any worker to join, once all have gone. A new node takes minutes.
+
+#: Lanes that may fail on one worker, with no item to blame, before a batch stops using it.
+SETBACK_LIMIT = 2
+#: Lanes offered in one poll, so that the client reads results between rounds of submitting them.
+INVITATIONS = 128
+
+
+class Batch:
+    def __init__(self, client: str, job: bytes, item_timeout: float | None, now: float) -> None:
+        self.client, self.job, self.item_timeout = client, job, item_timeout
+        #: The items that have no outcome yet, and those of them that no worker has.
+        self.items: dict[int, bytes] = {}
+        self.queue: deque[int] = deque()
+        self.retried: set[int] = set()
+        self.lanes: set[Lane] = set()
+        self.setbacks: Counter[str] = Counter()
+        self.recovering = 0
+        self.had_workers = now
+        self.stopped = False
+        self.timer: asyncio.TimerHandle | None = None
+        #: For the client's next poll: calls of `Report`'s methods, and tasks to release.
+        self.news: list[tuple[Any, ...]] = []
+        self.ended: list[str] = []
+        self.finished = asyncio.Event()
+
+    def tell(self, *event: Any) -> None:
+        self.news.append(event)
+        if self.is_done():
+            self.finished.set()
+
+    def is_done(self) -> bool:
+        return (self.stopped or not self.items) and not self.recovering
+
+
+class Lane:
+    def __init__(self, batch: Batch, worker: Any) -> None:
+        self.key = f"evaluate-{uuid.uuid4().hex}"
+        self.batch, self.worker, self.name = batch, worker, str(worker.name)
+        self.joined = self.loaded = self.leaving = False
+        #: The item that it is running.
+        self.index: int | None = None
+        self.timer: asyncio.TimerHandle | None = None
+        #: Why it gets no item: "restarting", "abandoning", or "frozen" if it did not answer that in time.
+        self.trouble = ""
+        self.answered = asyncio.Event()
+
+    def take_back(self) -> int | None:
+        if self.timer:
+            self.timer.cancel()
+        index, self.index = self.index, None
+        return index
+
+
+def _seat(worker: Any) -> str:
+    """What stays the same when a worker restarts. Its address may or may not."""
+    return worker.nanny or worker.address
+
+
+class Dispatcher(SchedulerPlugin):
+    def start(self, scheduler: Any) -> None:
+        self.scheduler = scheduler
+        self.loop = asyncio.get_running_loop()
+        self.batches: dict[str, Batch] = {}
+        self.lanes: dict[str, Lane] = {}
+        self.lane_at: dict[str, Lane] = {}
+        #: By nanny, set when its next worker joins.
+        self.returns: dict[str, asyncio.Event] = {}
+        self.recoveries: set[asyncio.Task[None]] = set()
+        for handler in (self.census, self.open, self.add, self.poll, self.discard, self.join, self.exchange):
+            scheduler.handlers[f"{PROTOCOL}_{handler.__name__}"] = handler
+
+    # Requests from clients
+
+    def census(self) -> tuple[list[str], int]:
+        """The workers that should answer a call, and how many there are with those in trouble."""
+        troubled = {address for address, lane in self.lane_at.items() if lane.trouble}
+        healthy = [address for address in self.scheduler.workers if address not in troubled]
+        return healthy, len(self.scheduler.workers) + len(self.returns)
+
+    def open(
+        self, batch: str, client: str, job: bytes, timeout: float | None, item_timeout: float | None
+    ) -> None:
+        self.batches[batch] = new = Batch(client, job, item_timeout, self.loop.time())
+        if timeout is not None:
+            new.timer = self.loop.call_later(timeout, self._stop, new, "timeout")
+
+    def add(self, batch: str, first: int, items: list[bytes]) -> None:
+        self.batches[batch].items.update(enumerate(items, first))
+        self.batches[batch].queue.extend(range(first, first + len(items)))
+
+    async def poll(self, batch: str) -> dict[str, Any]:
+        polled = self.batches[batch]
+        self._drop_failed_lanes(polled)
+        invitations = self._invite(polled)
+        if not invitations:
+            self._stop_if_hopeless(polled)
+            if not polled.is_done():
+                polled.finished.clear()
+                with suppress(asyncio.TimeoutError):
+                    await wait_for(polled.finished.wait(), POLL)
+        news, ended, polled.news, polled.ended = polled.news, polled.ended, [], []
+        return {"news": news, "invitations": invitations, "ended": ended, "done": polled.is_done()}
+
+    def discard(self, batch: str) -> None:
+        if discarded := self.batches.pop(batch, None):
+            self._stop(discarded, "discarded")
+            discarded.items.clear()
+
+    # Requests from lanes
+
+    def join(self, lane: str) -> bytes | None:
+        """The function and loaders, or None for a dead worker's lane that Dask reran at its address."""
+        if not (found := self.lanes.get(lane)):
+            return None
+        found.joined = True
+        return found.batch.job
+
+    def exchange(self, lane: str, outcome: tuple[bool, Any] | None) -> tuple[int, bytes] | None:
+        """Takes the outcome of a lane's item and gives it the next, or None to end it."""
+        if not (found := self.lanes.get(lane)):
+            return None
+        found.answered.set()
+        if found.trouble == "restarting":
+            return None
+        batch, found.loaded, found.trouble = found.batch, True, ""
+        if (index := found.take_back()) is not None and outcome:
+            del batch.items[index]
+            batch.tell("returned" if outcome[0] else "raised", index, found.name, outcome[1])
+        if not batch.queue or batch.stopped or found.leaving or found.worker not in self.scheduler.running:
+            self._drop(found)
+            return None
+        found.index = index = batch.queue.popleft()
+        if batch.item_timeout is not None:
+            due = self.loop.time() + batch.item_timeout
+            found.timer = self.loop.call_at(due, self._expire, found, due)
+        return index, batch.items[index]
+
+    # Events in the scheduler
+
+    def add_worker(self, scheduler: Any, worker: str) -> None:
+        if returned := self.returns.get(_seat(scheduler.workers[worker])):
+            returned.set()
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        """Only the event log tells a worker that was asked to go from one that died."""
+        lane = self.lane_at.get(topic)
+        if lane and isinstance(msg, dict) and (msg.get("action") == "closing-worker" or msg.get("expected")):
+            lane.leaving = True
+
+    def remove_worker(self, scheduler: Any, worker: str, **_: Any) -> None:
+        if not (lane := self.lane_at.get(worker)):
+            return
+        batch, index = lane.batch, lane.take_back()
+        self._drop(lane)
+        if lane.trouble:
+            return
+        if lane.leaving:
+            if index is not None:
+                batch.queue.appendleft(index)
+                batch.tell("requeued", index)
+            return
+        self._recover(lane, None)
+        if index is None:
+            if lane.joined:
+                self._set_back(lane, "The worker died outside any item, probably in a loader.")
+        # An eviction looks just like a crash, so an item gets a second try: last, in case it is the culprit,
+        # and never at the risk of the only worker when no nanny would replace it.
+        elif index in batch.retried or not (lane.worker.nanny or len(scheduler.workers) > 1):
+            del batch.items[index]
+            batch.tell("killed", index, lane.name)
+        else:
+            batch.retried.add(index)
+            batch.queue.append(index)
+            batch.tell("retrying", index, lane.name)
+
+    def remove_client(self, scheduler: Any, client: str) -> None:
+        for name in [name for name, batch in self.batches.items() if batch.client == client]:
+            self.discard(name)
+
+    # Lanes
+
+    def _invite(self, batch: Batch) -> list[tuple[str, str]]:
+        """Opens lanes on free workers, and returns the tasks that the client must submit for them."""
+        invitations: list[tuple[str, str]] = []
+        wanted = 0 if batch.stopped else min(len(batch.queue), INVITATIONS)
+        for worker in self.scheduler.running:
+            if len(invitations) >= wanted:
+                break
+            if worker.address not in self.lane_at and batch.setbacks[_seat(worker)] < SETBACK_LIMIT:
+                lane = Lane(batch, worker)
+                self.lanes[lane.key] = self.lane_at[worker.address] = lane
+                batch.lanes.add(lane)
+                invitations.append((lane.key, worker.address))
+        return invitations
+
+    def _drop(self, lane: Lane) -> None:
+        del self.lanes[lane.key], self.lane_at[lane.worker.address]
+        lane.batch.lanes.remove(lane)
+        lane.batch.ended.append(lane.key)
+
+    def _drop_failed_lanes(self, batch: Batch) -> None:
+        for lane in list(batch.lanes):
+            task = self.scheduler.tasks.get(lane.key)
+            if task and task.state == "erred" and not lane.trouble:
+                if (index := lane.take_back()) is not None:
+                    batch.queue.appendleft(index)
+                    batch.tell("requeued", index)
+                self._drop(lane)
+                if not lane.loaded:  # A missing module or file will still be missing the next time.
+                    batch.setbacks[_seat(lane.worker)] = SETBACK_LIMIT - 1
+                self._set_back(lane, task.exception_text or "The worker kept dying.")
+
+    def _set_back(self, lane: Lane, why: str) -> None:
+        lane.batch.setbacks[_seat(lane.worker)] += 1
+        if lane.batch.setbacks[_seat(lane.worker)] >= SETBACK_LIMIT:
+            lane.batch.tell("unusable", lane.name, why)
+
+    # Giving up
+
+    def _expire(self, lane: Lane, due: float | None) -> None:
+        if due is not None and self.loop.time() > due + GRACE:
+            # The scheduler itself was held up, so the result may be waiting unread.
+            lane.timer = self.loop.call_later(GRACE, self._expire, lane, None)
+        elif (index := lane.take_back()) is not None:
+            self._recover(lane, index)
+            del lane.batch.items[index]
+            lane.batch.tell("expired", index, lane.name)
+
+    def _stop(self, batch: Batch, why: str) -> None:
+        if batch.timer:
+            batch.timer.cancel()
+        if batch.stopped:
+            return
+        batch.stopped = True
+        for lane in list(batch.lanes):
+            if (index := lane.take_back()) is not None:
+                self._recover(lane, index)
+                batch.tell("cancelled", index, lane.name)
+            elif not lane.trouble:
+                self._drop(lane)
+        batch.tell("stopped", why)
+
+    def _stop_if_hopeless(self, batch: Batch) -> None:
+        def is_usable(worker: Any) -> bool:
+            lane = self.lane_at.get(worker.address)
+            return batch.setbacks[_seat(worker)] < SETBACK_LIMIT and not (lane and lane.trouble == "frozen")
+
+        if self.scheduler.workers or self.recoveries:
+            batch.had_workers = self.loop.time()
+            if (
+                batch.queue
+                and not self.recoveries
+                and not any(map(is_usable, self.scheduler.workers.values()))
+            ):
+                self._stop(batch, "unusable")
+        elif self.loop.time() - batch.had_workers > NO_WORKER_PATIENCE:
+            self._stop(batch, "deserted")
+        else:
+            batch.tell("waiting", NO_WORKER_PATIENCE)
+
+    # Getting workers back
+
+    def _recover(self, lane: Lane, stuck_on: int | None) -> None:
+        """Starts to get back a worker that is stuck on an item or, given none, has died."""
+        lane.batch.recovering += 1
+        lane.answered.clear()
+        lane.trouble = "restarting" if lane.worker.nanny else "abandoning"
+        returned = asyncio.Event()
+        if lane.worker.nanny:
+            self.returns[lane.worker.nanny] = returned
+        recovery = self.loop.create_task(self._see_through(lane, stuck_on, returned))
+        self.recoveries.add(recovery)
+        recovery.add_done_callback(self.recoveries.discard)
+
+    async def _see_through(self, lane: Lane, stuck_on: int | None, returned: asyncio.Event) -> None:
+        fate = "gone"
+        try:
+            if lane.worker.nanny and await self._restart(lane, stuck_on is not None, returned):
+                fate = "restarted"
+            elif stuck_on is not None and lane.key in self.lanes:
+                fate = "abandoned" if await self._abandon(lane, stuck_on) else "frozen"
+        finally:
+            if self.returns.get(lane.worker.nanny) is returned:
+                del self.returns[lane.worker.nanny]
+            lane.batch.recovering -= 1
+            lane.batch.tell("recovered", lane.name, fate)
+
+    async def _restart(self, lane: Lane, kill: bool, returned: asyncio.Event) -> bool:
+        nanny = self.scheduler.rpc(lane.worker.nanny)
+        with suppress(OSError, asyncio.TimeoutError):
+            if kill:
+                function, args = cloudpickle.dumps(kill_worker), cloudpickle.dumps((lane.worker.address,))
+                await wait_for(nanny.run(function=function, args=args), NANNY_PATIENCE)
+            else:
+                await wait_for(nanny.identity(), NANNY_PATIENCE)
+            await wait_for(returned.wait(), RESTART_PATIENCE)
+        return returned.is_set()
+
+    async def _abandon(self, lane: Lane, index: int) -> bool:
+        """Tells a worker that cannot be restarted to go on in a new thread."""
+        if lane.answered.is_set():  # The item ended by itself in the meantime.
+            if lane.trouble == "restarting":
+                self._drop(lane)
+            return True
+        lane.trouble = "abandoning"
+        message = {"op": f"{PROTOCOL}_abandon", "lane": lane.key, "index": index}
+        self.scheduler.worker_send(lane.worker.address, message)
+        with suppress(asyncio.TimeoutError):
+            await wait_for(lane.answered.wait(), ABANDON_PATIENCE)
+        if not lane.answered.is_set():
+            lane.trouble = "frozen"
+        return lane.answered.is_set()
