@@ -17,6 +17,8 @@ class BackendError(AmlDaskError):
         super().__init__(message)
         #: The HTTP status, or None when no answer came.
         self.status = status
+        #: True when a submit is known to have made no job.
+        self.absent = False
 
     @property
     def refused(self) -> bool:

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -53,18 +53,24 @@ def write_atomically(path: Path, text: str) -> None:
 def locked(name: str, patience: float) -> Iterator[bool]:
     """Yields whether the lock was got in time. The system releases it however its holder ends."""
     handle, got = None, False
-    deadline = time.monotonic() + patience
     try:
         try:
             handle = os.open(runtime_folder() / f"{name}.lock", os.O_CREAT | os.O_RDWR, 0o600)
         except OSError:
             got = True  # A full disk must not stop `down`.
-        while handle is not None and not (got := try_lock(handle)) and time.monotonic() < deadline:
-            time.sleep(0.02)
+        else:
+            got = wait_until(lambda: try_lock(handle), patience)
         yield got
     finally:
         if handle is not None:
             os.close(handle)
+
+
+def wait_until(condition: Callable[[], object], patience: float) -> bool:
+    deadline = time.monotonic() + patience
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return bool(met)
 
 
 def try_lock(handle: int, kind: int = fcntl.LOCK_EX) -> bool:

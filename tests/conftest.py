@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import guard
+from tests.forked import ForkedCli, Zygote
 from tests.standin import StandIn
 from tests.support import Cli, own_processes
 
@@ -16,7 +17,18 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-FOREIGN = ("AMLDASK_", "AMLHPC_", "AZURE", "ARM_", "CI_", "DASK_", "MSI_", "SUBSCRIPTION", "APPSETTING_", "XDG_")
+FOREIGN = (
+    "AMLDASK_",
+    "AMLHPC_",
+    "AZURE",
+    "ARM_",
+    "CI_",
+    "DASK_",
+    "MSI_",
+    "SUBSCRIPTION",
+    "APPSETTING_",
+    "XDG_",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +60,20 @@ def is_multiprocessing_helper(process):
 @pytest.fixture
 def cli():
     return Cli()
+
+
+@pytest.fixture(scope="session")
+def zygote(tmp_path_factory):
+    with Zygote(tmp_path_factory.mktemp("zygote")) as running:
+        yield running
+
+
+@pytest.fixture
+def task(zygote):
+    """Like `cli`, but each command's process is forked from one that has done the slow imports."""
+    forked = ForkedCli(zygote)
+    yield forked
+    forked.kill_all()
 
 
 @pytest.fixture

@@ -2,12 +2,19 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
 import psutil
+
+from amldask.backends.azure.access import Access
+from amldask.pools.link import Link
+from amldask.settings import Workspace
+from tests.standin.server import GROUP, SUBSCRIPTION, WORKSPACE
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -18,8 +25,15 @@ class Cli:
 
     def __call__(self, *args, code=0, program="amldask", **options):
         done = subprocess.run(
-            [BIN / program, *map(str, args)], capture_output=True, text=True, stdin=subprocess.DEVNULL, **options
+            [BIN / program, *map(str, args)],
+            capture_output=True,
+            text=True,
+            stdin=subprocess.DEVNULL,
+            **options,
         )
+        return self.checked(done, code)
+
+    def checked(self, done, code):
         assert code in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
         assert code == 0 or "amldask/" not in done.stderr.partition("Traceback")[2], done.stderr
         return done
@@ -52,3 +66,63 @@ def own_processes():
         except psutil.Error:
             continue
     return found
+
+
+def write(path, text):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text))
+    return path
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def scheduler_process():
+    """The one scheduler that this test has started."""
+    (found,) = [process for process in own_processes() if "amldask.scheduler" in process.cmdline()]
+    return found
+
+
+def kill(process):
+    process.kill()
+    until(lambda: process not in own_processes())
+
+
+def worker_names(client):
+    return {
+        address: worker["name"] for address, worker in client.scheduler_info(n_workers=-1)["workers"].items()
+    }
+
+
+def workers_of(client, part):
+    return sorted(address for address, name in worker_names(client).items() if part in name)
+
+
+def plain_scheduler():
+    """Starts `dask scheduler` and returns its address."""
+    port = free_port()
+    options = [
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--no-dashboard",
+        "--dashboard-address",
+        "127.0.0.1:0",
+    ]
+    subprocess.Popen([BIN / "dask", "scheduler", *options], stderr=subprocess.DEVNULL)
+    until(Link(address := f"tcp://127.0.0.1:{port}").listening)
+    return address
+
+
+def submit_file(azure, text, name):
+    """What `az ml job create -f FILE --name NAME` does."""
+    from azure.ai.ml import load_job
+
+    job = load_job(write(f"{name}.yaml", text), params_override=[{"name": name}])
+    Access(Workspace(SUBSCRIPTION, GROUP, WORKSPACE)).ml.jobs.create_or_update(job)
+    return azure.jobs[name]

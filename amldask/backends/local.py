@@ -61,7 +61,9 @@ class LocalBackend:
             self._prune()
             folder = self._jobs / name
             folder.mkdir(parents=True)
-            locks = [stack.enter_context(open(folder / f"{who}.lock", "w")) for who in ("supervisor", "nodes")]
+            locks = [
+                stack.enter_context(open(folder / f"{who}.lock", "w")) for who in ("supervisor", "nodes")
+            ]
             for lock in locks:
                 fcntl.flock(lock, fcntl.LOCK_EX)
             state.write_atomically(folder / "job.json", json.dumps(definition))

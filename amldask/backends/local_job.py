@@ -24,7 +24,13 @@ def start_node(command: str, rank: int, lock: int) -> subprocess.Popen[bytes]:
     variables = os.environ | {"RANK": str(rank), "AZUREML_CR_EXECUTION_WORKING_DIR_PATH": str(folder)}
     with open(f"node-{rank}.log", "ab") as log:
         return subprocess.Popen(
-            ["sh", "-c", command], env=variables, cwd=folder, stdout=log, stderr=log, pass_fds=[lock], start_new_session=True
+            ["sh", "-c", command],
+            env=variables,
+            cwd=folder,
+            stdout=log,
+            stderr=log,
+            pass_fds=[lock],
+            start_new_session=True,
         )
 
 

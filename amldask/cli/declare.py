@@ -72,7 +72,9 @@ def command(
                 raise Exit(code=code)
 
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        parameters = [inspect.Parameter(n, kind, default=False if f.switch else None) for n, f in every.items()]
+        parameters = [
+            inspect.Parameter(n, kind, default=False if f.switch else None) for n, f in every.items()
+        ]
         body.__signature__ = inspect.Signature([inspect.Parameter("context", kind), *parameters])  # type: ignore[attr-defined]
         body.__name__, body.__doc__ = function.__name__, function.__doc__
         task = Command(

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from amldask.errors import AmlDaskError
@@ -16,6 +19,31 @@ def say(message: str) -> None:
     """A closed terminal or a full disk must not stop the work that is being reported."""
     with suppress(OSError):
         print(message, file=sys.stderr, flush=True)
+
+
+def progress_line(prefix: str) -> Callable[[str], None]:
+    """Shows each step of a wait with the time so far. Steps that come in a rush are passed over."""
+    began, last = time.monotonic(), (0.0, "")
+
+    def show(text: str) -> None:
+        nonlocal last
+        now, counts = time.monotonic(), re.match(r"([\d,]+) of ([\d,]+) ", text)
+        if not counts or counts[1] == counts[2] or now - last[0] >= 1 or not last[1][:1].isdigit():
+            last = now, text
+            say(f"{prefix}{text} ({now - began:.0f}s)")
+
+    return show
+
+
+def write_output(path: str | None, text: str) -> None:
+    """To the file, or to stdout if there is none or it is `-`."""
+    if path in (None, "-"):
+        print(text, end="", flush=True)
+        return
+    try:
+        Path(str(path)).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise AmlDaskError(f"Cannot write {path}: {error.strerror}. Change --output.") from None
 
 
 def print_json(workspace: Workspace | None, result: Mapping[str, Any]) -> None:

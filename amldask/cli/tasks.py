@@ -6,7 +6,9 @@ from contextlib import suppress
 
 from invoke import Collection
 
-namespace = Collection()
+from amldask.cli import sessions, starter
+
+namespace = Collection(*sessions.TASKS, starter.init)
 with suppress(ImportError):
     from amldask.cli import infrastructure
 

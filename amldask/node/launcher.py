@@ -45,7 +45,9 @@ class Node:
     def __init__(self, spec: dict[str, Any]) -> None:
         self.spec, self.booted = spec, time.time()
         self.rank = int(os.environ.get("RANK") or 0)
-        self.job = os.environ.get("AMLDASK_NODE_JOB") or os.environ.get("AZUREML_RUN_ID") or os.urandom(6).hex()
+        self.job = (
+            os.environ.get("AMLDASK_NODE_JOB") or os.environ.get("AZUREML_RUN_ID") or os.urandom(6).hex()
+        )
         self.name = f"{spec['session']}-{spec['pool']}-{self.job}-{self.rank}"
         self.deadline = spec["deadline"] or (spec["lifetime"] and self.booted + spec["lifetime"])
         # Giving up a little early leaves time to close within death_timeout.
@@ -89,7 +91,9 @@ class Node:
         # Forked workers start in a fraction of the time and share their imports. CUDA does not survive it.
         method = "spawn" if self.gpus else "forkserver"
         method = ours.setdefault("worker", {}).setdefault("multiprocessing-method", method)
-        os.environ["DASK_INTERNAL_INHERIT_CONFIG"] = base64.urlsafe_b64encode(json.dumps(config).encode()).decode()
+        os.environ["DASK_INTERNAL_INHERIT_CONFIG"] = base64.urlsafe_b64encode(
+            json.dumps(config).encode()
+        ).decode()
         if method == "forkserver":
             if len(tempfile.gettempdir()) > 60:
                 tempfile.tempdir = "/tmp"  # The path of the fork server's socket may not pass 107 bytes.
@@ -115,7 +119,9 @@ class Node:
     async def identify(self, timeout: float, code: int) -> None:
         identity = await self.ask("identity", timeout, n_workers=0)
         if self.spec["scheduler_id"] not in (None, identity["id"]):
-            raise Stop(f"Another scheduler now has the address {self.spec['scheduler']}; not joining it.", code)
+            raise Stop(
+                f"Another scheduler now has the address {self.spec['scheduler']}; not joining it.", code
+            )
         self.spec["scheduler_id"], self.managed = identity["id"], "amldask" in identity
 
     async def run(self) -> None:
@@ -156,16 +162,29 @@ class Node:
         with socket.socket(type=socket.SOCK_DGRAM) as route:
             route.connect((host, int(port)))  # Sends nothing: the kernel only picks the local address.
             address = route.getsockname()[0]
-        resources = {f"pool-{spec['pool']}": layout.threads, **({"GPU": 1} if self.gpus else {}), **spec["resources"]}
+        resources = {
+            f"pool-{spec['pool']}": layout.threads,
+            **({"GPU": 1} if self.gpus else {}),
+            **spec["resources"],
+        }
         log(f"node {self.name} at {address}: {layout.processes} processes x {layout.threads} threads")
         if self.managed:
             about = {key: spec[key] for key in ("session", "pool", "nodes", "scheduler_id")}
-            about |= {"name": self.name, "layout": layout._asdict(), "resources": resources, "warning": self.warning}
+            about |= {
+                "layout": tuple(layout),
+                "patience": spec["death_timeout"],
+                "resources": resources,
+                "warning": self.warning,
+            }
             about |= {"uptime": time.time() - self.booted, "deadline": self.deadline}
-            reply = await self.ask("amldask_join", min(self.patience, 3600), job=self.job, rank=self.rank, about=about)
+            reply = await self.ask(
+                "amldask_join", min(self.patience, 3600), job=self.job, rank=self.rank, about=about
+            )
             if reply.get("stop"):
                 raise Stop(reply["stop"])
-        preload = [*dask.config.get("distributed.worker.preload"), WORKER_SETUP % spec["scheduler_id"]]
+        origin = {"scheduler": spec["scheduler_id"], "job": self.job, "rank": self.rank}
+        origin |= {"nodes": spec["nodes"], "processes": layout.processes}
+        preload = [*dask.config.get("distributed.worker.preload"), WORKER_SETUP % (origin,)]
         ports = "{}:{}".format(*spec["ports"])
         options = {"host": address, "port": ports, "security": self.security, "local_directory": self.scratch}
         options |= {"nthreads": layout.threads, "memory_limit": layout.memory, "preload": preload}
@@ -181,7 +200,9 @@ class Node:
 
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
             offered = ",".join(f"{key}={amount}" for key, amount in resources.items())
-            name = self.name if count > 1 else self.name + "-0"  # It numbers its workers only if it has several.
+            name = (
+                self.name if count > 1 else self.name + "-0"
+            )  # It numbers its workers only if it has several.
             nannies = CUDAWorker(address, name=name, resources=offered, **options).nannies
             for nanny in nannies:  # It pins one port each, which a nanny may have taken by then.
                 nanny.worker_kwargs["port"] = options["worker_port"]
@@ -190,7 +211,9 @@ class Node:
         for index in range(count):
             first = index % len(gpus) if gpus else 0
             env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[first:] + gpus[:first])} if gpus else {}
-            nannies.append(Nanny(address, name=f"{self.name}-{index}", resources=resources, env=env, **options))
+            nannies.append(
+                Nanny(address, name=f"{self.name}-{index}", resources=resources, env=env, **options)
+            )
         return nannies
 
     async def watch(self, starting: asyncio.Future[Any]) -> None:
@@ -203,9 +226,16 @@ class Node:
             timeout = min(pause + 30, max(0.1, heard + self.patience - time.monotonic()))
             try:
                 if self.managed:
-                    state = {"ready": ready, "empty": empty, "dialled": dialled, "wait": pause if ready else 0.1}
+                    state = {
+                        "ready": ready,
+                        "empty": empty,
+                        "dialled": dialled,
+                        "wait": pause if ready else 0.1,
+                    }
                     state |= {"job": self.job, "rank": self.rank, "scheduler_id": self.spec["scheduler_id"]}
-                    reply = await self.ask("amldask_watch", timeout, **state) or {"stop": "The scheduler changed."}
+                    reply = await self.ask("amldask_watch", timeout, **state) or {
+                        "stop": "The scheduler changed."
+                    }
                     if reply.get("stop"):
                         raise Stop(reply["stop"])
                     dialled = await self.dial(reply["dial"]) if reply.get("dial") else None
@@ -223,7 +253,9 @@ class Node:
     async def dial(self, address: str) -> list[Any]:
         host, _, port = address.partition("://")[2].rpartition(":")
         try:
-            _, writer = await asyncio.wait_for(asyncio.open_connection(host, int(port)), min(10, self.patience / 2))
+            _, writer = await asyncio.wait_for(
+                asyncio.open_connection(host, int(port)), min(10, self.patience / 2)
+            )
             writer.close()
         except (OSError, asyncio.TimeoutError) as error:
             return [address, isinstance(error, ConnectionRefusedError)]  # A refusal came through the network.
@@ -240,11 +272,17 @@ class Node:
     async def serve(self) -> Stop:
         loop = asyncio.get_running_loop()
         signalled = loop.create_future()
+
+        def on_signal() -> None:
+            if not signalled.done():
+                signalled.set_exception(Stop("Signalled."))
+
         for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, lambda: signalled.done() or signalled.set_exception(Stop("Signalled.")))
+            loop.add_signal_handler(number, on_signal)
         tasks = [asyncio.ensure_future(self.run()), asyncio.ensure_future(self.expire()), signalled]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         error = done.pop().exception()
+        signalled.cancel()
         stop = error if isinstance(error, Stop) else Stop(f"The node failed: {error!r}", 1)
         log(f"stopping: {stop}")
         last_resort = threading.Timer(self.closing_time * 0.8, self.abort, [stop])

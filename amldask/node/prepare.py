@@ -54,7 +54,9 @@ def check_software(spec: dict[str, Any]) -> str:
     if lacking and spec["install"] and not wrong_python:
         log(f"installing {' '.join(lacking)}")
         options = [word for option in spec["pip_options"] for word in option.split(None, 1)]
-        subprocess.run([sys.executable, "-m", "pip", "install", "--no-input", *options, *lacking], check=False)
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "--no-input", *options, *lacking], check=False
+        )
         site.main()  # pip may have created the user's site-packages.
         importlib.invalidate_caches()
         lacking = unmet(wanted)
@@ -74,8 +76,12 @@ def check_software(spec: dict[str, Any]) -> str:
 
 
 def make_scratch(chosen: str | None, prefix: str) -> str:
-    """A folder of this node's own. The job's working folder is on the VM's large disk but may be read-only."""
-    places = [chosen] if chosen else [os.environ.get("AZUREML_CR_EXECUTION_WORKING_DIR_PATH"), tempfile.gettempdir()]
+    """This node's own folder. The job's working folder is on the large disk but may be read-only."""
+    places = (
+        [chosen]
+        if chosen
+        else [os.environ.get("AZUREML_CR_EXECUTION_WORKING_DIR_PATH"), tempfile.gettempdir()]
+    )
     problem = ""
     for place in filter(None, places):
         try:
@@ -130,7 +136,10 @@ def fetch_key(url: str, folder: str) -> str:
     try:
         headers = {}
         if url.startswith("https:"):
-            query = {"api-version": "2017-09-01", "resource": "https://" + urlsplit(url).netloc.partition(".")[2]}
+            query = {
+                "api-version": "2017-09-01",
+                "resource": "https://" + urlsplit(url).netloc.partition(".")[2],
+            }
             if client := os.environ.get("DEFAULT_IDENTITY_CLIENT_ID"):
                 query["clientid"] = client
             token = get(f"{os.environ['MSI_ENDPOINT']}?{urlencode(query)}", secret=os.environ["MSI_SECRET"])

@@ -86,13 +86,18 @@ class JobSpec:
         copied = ("pool", "nworkers", "nthreads", "memory_limit", "resources", "gpu", "death_timeout")
         return {
             **{key: getattr(settings, key) for key in (*copied, "local_directory")},
-            **{key: getattr(self, key) for key in ("session", "nodes", "scheduler", "scheduler_id", "key_url")},
+            **{
+                key: getattr(self, key)
+                for key in ("session", "nodes", "scheduler", "scheduler_id", "key_url")
+            },
             **self.software._asdict(),
             "deadline": self.deadline,
             "lifetime": None if self.deadline else self.lifetime,
             "ports": settings.worker_ports,
             "share": self.share or 1,
             "install": settings.install_at_boot and not self.share,
-            "mounts": {place: source if self.share else None for place, source in sorted(settings.mounts.items())},
+            "mounts": {
+                place: source if self.share else None for place, source in sorted(settings.mounts.items())
+            },
             "config": self.dask_config,
         }

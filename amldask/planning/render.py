@@ -46,7 +46,7 @@ def _variables(job: JobSpec) -> dict[str, str]:
 
 @cache
 def packed_launcher() -> str:
-    """The launcher's modules as one compressed script, without their prose and their imports of each other."""
+    """The launcher's modules as one compressed script, without prose or imports of each other."""
     folder = Path(amldask.node.__file__).parent
     source = "".join((folder / f"{name}.py").read_text("utf-8") for name in ("layout", "prepare", "launcher"))
     source = re.sub(r"(?m)^from (__future__|amldask\.node\.\w+) import (\([^)]*\)|.*)\n", "", source)
@@ -90,7 +90,11 @@ def _quoted(value: Any) -> str:
 
 
 def _block(value: Any) -> str:
-    return _quoted(value) if isinstance(value, str) else yaml.safe_dump(value, sort_keys=False, width=2**31).strip()
+    return (
+        _quoted(value)
+        if isinstance(value, str)
+        else yaml.safe_dump(value, sort_keys=False, width=2**31).strip()
+    )
 
 
 def _check_override(text: str, job: JobSpec) -> None:

@@ -57,7 +57,9 @@ def choose_software(python: str | None, versions: Mapping[str, str], extra: Iter
     return Software(python, sorted(required), advised, list(dict.fromkeys(options)))
 
 
-def built_environment(software: Software, gpu: bool, conda: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def built_environment(
+    software: Software, gpu: bool, conda: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """An inline environment: the user's conda file, if any, with whatever it leaves open filled in."""
     document = copy.deepcopy(dict(conda or {"name": "amldask", "channels": ["conda-forge"]}))
     listed = document.get("dependencies") or []
@@ -71,7 +73,9 @@ def built_environment(software: Software, gpu: bool, conda: Mapping[str, Any] | 
     if "pip" not in present:
         packages.append("pip")
     if conda:
-        software = software._replace(advised=[line for line in software.advised if package_name(line) not in present])
+        software = software._replace(
+            advised=[line for line in software.advised if package_name(line) not in present]
+        )
     added = [line for line in software.pip_lines if line not in pip]
     document["dependencies"] = [*packages, {"pip": pip + added}]
     return {"image": GPU_IMAGE if gpu else CPU_IMAGE, "conda_file": document}

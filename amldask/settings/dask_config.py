@@ -7,11 +7,15 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-SECRET_LIKE = re.compile(r"(?i)secret|passw|token(?!ize)|credential|(^|[-_.])(key|sas|pat|cert|pwd)($|[-_.])|conn.*str|apikey")
+SECRET_LIKE = re.compile(
+    r"(?i)secret|passw|token(?!ize)|credential|(^|[-_.])(key|sas|pat|cert|pwd)($|[-_.])|conn.*str|apikey"
+)
 #: Other sections belong to other tools, which keep their credentials there.
 SECTIONS = ("distributed", "array", "dataframe", "optimization", "tokenize", "admin", "logging")
 #: These describe this machine, or are set for each session.
-LOCAL = re.compile(r"distributed\.(comm\.(tls|require-encryption|default-scheme)|scheduler\.(dashboard\.tls|contact-address))")
+LOCAL = re.compile(
+    r"distributed\.(comm\.(tls|require-encryption|default-scheme)|scheduler\.(dashboard\.tls|contact-address))"
+)
 
 
 def shared_dask_config() -> dict[str, Any]:
@@ -43,4 +47,6 @@ def _leaves(table: Any, above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str
         # Dask takes worker_ttl for worker-ttl, and lowers the names of variables that come through DASK_*.
         variable = above[-1:] in (("environ",), ("pre-spawn-environ",))
         name = str(key).upper().replace("-", "_") if variable and str(key).islower() else str(key)
-        yield from _leaves(value, (*above, name if variable or "logging" in above else name.replace("_", "-")))
+        yield from _leaves(
+            value, (*above, name if variable or "logging" in above else name.replace("_", "-"))
+        )

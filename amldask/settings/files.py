@@ -90,7 +90,9 @@ class _Expander:
     def expand(self, node: yaml.Node, depth: int) -> Any:
         self.values += 1
         if self.values > MAX_VALUES:
-            raise AmlDaskError(f"{self.source} expands to more than {MAX_VALUES:,} values. Use fewer aliases.")
+            raise AmlDaskError(
+                f"{self.source} expands to more than {MAX_VALUES:,} values. Use fewer aliases."
+            )
         if depth > MAX_DEPTH:
             raise _too_deep(self.source, node.start_mark.line + 1)
         if isinstance(node, yaml.ScalarNode):
@@ -125,7 +127,10 @@ def read_json(path: Path, same: Callable[[str], str] = str) -> dict[str, Any]:
     text = read_text(path)
     for noise in (r"//[^\n]*|#[^\n]*|/\*.*?(?:\*/|\Z)", r",(?=\s*[}\]])"):
         text = re.sub(
-            f"({JSON_STRING})|{noise}", lambda found: found[1] or "\n" * found[0].count("\n"), text, flags=re.S
+            f"({JSON_STRING})|{noise}",
+            lambda found: found[1] or "\n" * found[0].count("\n"),
+            text,
+            flags=re.S,
         )
     depth = 0
     for found in re.finditer(JSON_STRING + r"|([\[{])|([\]}])", text):
@@ -145,7 +150,9 @@ def read_json(path: Path, same: Callable[[str], str] = str) -> dict[str, Any]:
     try:
         document = json.loads(text, object_pairs_hook=table)
     except json.JSONDecodeError as error:
-        raise AmlDaskError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Correct it.") from None
+        raise AmlDaskError(
+            f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Correct it."
+        ) from None
     if not isinstance(document, dict):
         raise AmlDaskError(f"{path}, line 1: expected an object in braces. Correct it.")
     return document

@@ -95,7 +95,8 @@ def _checked(layer: Layer, base: Path) -> dict[str, Any]:
         found["environment"] = str(base / Path(found["environment"]).expanduser())
     if "pip" in found:
         found["pip"] = tuple(
-            str(base / Path(item).expanduser()) if is_requirements_file(item) else item for item in found["pip"]
+            str(base / Path(item).expanduser()) if is_requirements_file(item) else item
+            for item in found["pip"]
         )
     return found
 

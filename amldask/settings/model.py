@@ -76,7 +76,9 @@ class NodeSettings(Model):
     gpu: Annotated[bool | None, BeforeValidator(values.switch_or_auto)] = key(
         None, "Whether nodes run one process a GPU on a CUDA image (default: where the VM size has GPUs)."
     )
-    local_directory: Text | None = key(None, "Where nodes spill data (default: a local disk that is writable).")
+    local_directory: Text | None = key(
+        None, "Where nodes spill data (default: a local disk that is writable)."
+    )
 
 
 class PoolSettings(NodeSettings):
@@ -115,7 +117,9 @@ class Settings(PoolSettings):
         None, "The private IP that the scheduler binds (default: this ComputeInstance's)."
     )
     port: Port | None = key(None, "The scheduler's port (default: 8786, then 8790-8799).")
-    dashboard_port: Port | None = key(None, "The dashboard's port on loopback (default: 8787, or a free one).")
+    dashboard_port: Port | None = key(
+        None, "The dashboard's port on loopback (default: 8787, or a free one)."
+    )
     idle_timeout: Duration = key(3600, "End the pools after this long with no task or result (default: 1h).")
     held_timeout: Duration = key(8 * 3600, "The same while workers hold results (default: 8h).")
     budget: Annotated[Any, PlainValidator(values.budget)] = key(

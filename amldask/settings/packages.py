@@ -13,7 +13,9 @@ from amldask.errors import AmlDaskError, suggestion
 from amldask.settings import files, values
 from amldask.settings.layers import is_requirements_file
 
-OPTION = re.compile(r"(--index-url|--extra-index-url|--find-links|--trusted-host|--only-binary|-i|-f)[= ]+(\S+)")
+OPTION = re.compile(
+    r"(--index-url|--extra-index-url|--find-links|--trusted-host|--only-binary|-i|-f)[= ]+(\S+)"
+)
 INCLUDE = re.compile(r"(?:-r\s*|--requirement[= ]+)(.+)")
 CONDA_KEYS = ("name", "channels", "dependencies", "variables", "prefix")
 MAX_INCLUDES = 20
@@ -87,7 +89,9 @@ def read_conda_file(path: Path) -> dict[str, Any]:
     for written, value in table.items():
         key, line = written.strip().lower(), table.lines[written]
         if key not in CONDA_KEYS:
-            raise AmlDaskError(f"{path}, line {line}: conda has no key {written!r}.{suggestion(key, CONDA_KEYS)}")
+            raise AmlDaskError(
+                f"{path}, line {line}: conda has no key {written!r}.{suggestion(key, CONDA_KEYS)}"
+            )
         if key in lines:
             raise files.repeated(str(path), written, line, lines[key])
         document[key], lines[key] = value, line
@@ -103,7 +107,11 @@ def _dependency(item: Any, where: str, path: Path) -> Any:
     if isinstance(item, str):
         return item
     pip = {key.lower(): value for key, value in item.items()} if isinstance(item, dict) else {}
-    if list(pip) != ["pip"] or not isinstance(pip["pip"], list) or not all(isinstance(x, str) for x in pip["pip"]):
+    if (
+        list(pip) != ["pip"]
+        or not isinstance(pip["pip"], list)
+        or not all(isinstance(x, str) for x in pip["pip"])
+    ):
         raise AmlDaskError(f"{where}: a dependency is a package, or `pip:` with a list of packages.")
     lines = []
     for line in pip["pip"]:  # The image is built far from here, so included files travel inline.

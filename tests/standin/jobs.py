@@ -68,7 +68,10 @@ def put(azure, request, name):
     for labels in (definition.get("tags", {}), definition.get("properties", {})):
         if len(labels) > 50 or any(len(key) > 100 or len(value) > 1000 for key, value in labels.items()):
             raise Refusal(400, "UserError", "Too many tags or properties, or one is too long.")
-    registered = re.search(r"(?:^azureml:|/workspaces/[^/]+/environments/)([^/:]+)(?::|/versions/)(.+)", definition["environmentId"])
+    registered = re.search(
+        r"(?:^azureml:|/workspaces/[^/]+/environments/)([^/:]+)(?::|/versions/)(.+)",
+        definition["environmentId"],
+    )
     if registered and registered.groups() not in azure.environments:
         raise Refusal(400, "UserError", f"No environment exists for name: {registered[1]}")
     job = azure.jobs[name] = Job(azure, name, definition)
@@ -92,7 +95,10 @@ def listing(azure, request):
             job.created <= time.time() - azure.list_lag
             and (query.get("listViewType") == "All" or not job.archived)
             and ("tag" not in query or query["tag"] in job.definition.get("tags", {}))
-            and all(key in properties and (not equals or properties[key] == value) for key, equals, value in wanted)
+            and all(
+                key in properties and (not equals or properties[key] == value)
+                for key, equals, value in wanted
+            )
         )
 
     found, start = list(filter(matches, azure.jobs.values())), int(query.get("$skip", 0))
@@ -119,7 +125,9 @@ def details(azure, request, name):
         "runId": name,
         "status": job.status,
         "error": job.error and {"error": {"code": "UserError", "message": job.error}},
-        "logFiles": {f"user_logs/{log.name}": f"{azure.url}/blob/{name}/{log.name}?sig=signed" for log in logs},
+        "logFiles": {
+            f"user_logs/{log.name}": f"{azure.url}/blob/{name}/{log.name}?sig=signed" for log in logs
+        },
     }
 
 

@@ -104,7 +104,9 @@ class Job:
                 self.error = None if self._restart else "The node was preempted."
                 return "restart" if self._restart else "Failed"
             if any(codes):
-                self.error = f"Execution failed. User process exited with status code {next(filter(None, codes))}."
+                self.error = (
+                    f"Execution failed. User process exited with status code {next(filter(None, codes))}."
+                )
                 return "Failed"
             if codes and codes[0] == 0:  # The first node's exit ends the job; the others get a moment.
                 for node in self.nodes:
@@ -134,7 +136,9 @@ class Job:
             return f"Requested {self.count} nodes but the cluster has a smaller maximum."
         family, cores, *_ = next(v for k, v in SIZES.items() if k.upper() == properties["vmSize"].upper())
         if self.count * cores > self.azure.quota[family][0]:
-            return f"JobNodeCountExceedsCoreQuota: {self.count} nodes exceed the quota of the {family} family."
+            return (
+                f"JobNodeCountExceedsCoreQuota: {self.count} nodes exceed the quota of the {family} family."
+            )
         return None
 
     def _start_if_ready(self, queued):
@@ -142,7 +146,9 @@ class Job:
             self._set("Queued")
             if self.azure.hold or self.cancel_requested or time.time() < queued + self.azure.queue_delay:
                 return False
-            running = [j for j in self.azure.live_jobs() if j.status == "Running" and j.cluster == self.cluster]
+            running = [
+                j for j in self.azure.live_jobs() if j.status == "Running" and j.cluster == self.cluster
+            ]
             scale = self.azure.computes[self.cluster]["properties"]["properties"]["scaleSettings"]
             if sum(job.count for job in running) + self.count > scale["maxNodeCount"]:
                 return False
@@ -167,16 +173,32 @@ class Job:
                 "HOME": str(home),
                 "TMPDIR": str(home / "tmp"),
                 "AZUREML_RUN_ID": self.name,
-                **{k: v for k, v in os.environ.items() if k in ("PYTHONPATH", "LANG") or k.startswith("GUARD_")},
-                **({"RANK": str(rank), "NODE_RANK": str(rank), "WORLD_SIZE": str(self.count)} if distributed else {}),
+                **{
+                    k: v
+                    for k, v in os.environ.items()
+                    if k in ("PYTHONPATH", "LANG") or k.startswith("GUARD_")
+                },
+                **(
+                    {"RANK": str(rank), "NODE_RANK": str(rank), "WORLD_SIZE": str(self.count)}
+                    if distributed
+                    else {}
+                ),
                 **self.azure.identity_variables(f"{self.cluster}-identity"),
                 **self.azure.node_variables,
-                **{k: self._evaluated(v) for k, v in (self.definition.get("environmentVariables") or {}).items()},
+                **{
+                    k: self._evaluated(v)
+                    for k, v in (self.definition.get("environmentVariables") or {}).items()
+                },
             }
             name = f"std_log_process_{rank:02}.txt" if self.count > 1 else "std_log.txt"
             with open(self.folder / name, "ab") as log:
                 command = ["bash", "-c", self._evaluated(self.definition["command"])]
-                options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "start_new_session": True}
+                options = {
+                    "stdin": subprocess.DEVNULL,
+                    "stdout": log,
+                    "stderr": log,
+                    "start_new_session": True,
+                }
                 nodes.append(subprocess.Popen(command, env=variables, cwd=home, **options))
         return nodes
 
@@ -191,4 +213,6 @@ class Job:
 
 def iso_seconds(duration):
     found = re.fullmatch(r"P(?:(\d+)D)?T?(?:(\d+)H)?(?:(\d+)M)?(?:([\d.]+)S)?", duration)
-    return sum(float(part or 0) * unit for part, unit in zip(found.groups(), (86400, 3600, 60, 1), strict=True))
+    return sum(
+        float(part or 0) * unit for part, unit in zip(found.groups(), (86400, 3600, 60, 1), strict=True)
+    )

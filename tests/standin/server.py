@@ -64,7 +64,7 @@ class Request:
 
 @dataclass
 class Fault:
-    """`effect` is an HTTP status, "drop" (never handled), "lose" (handled, no reply) or a function to call."""
+    """`effect` is an HTTP status, "drop" (never handled), "lose" (handled, no reply) or a function."""
 
     method: str
     pattern: str
@@ -151,7 +151,11 @@ class StandIn:
 
     def _fault(self, request):
         for fault in self.faults:
-            if fault.times and fault.method in ("*", request.method) and re.search(fault.pattern, request.path):
+            if (
+                fault.times
+                and fault.method in ("*", request.method)
+                and re.search(fault.pattern, request.path)
+            ):
                 if fault.skip:
                     fault.skip -= 1
                     continue
@@ -218,7 +222,9 @@ class Handler(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         data = self.rfile.read(int(self.headers.get("Content-Length") or 0))
         path = re.sub("/+", "/", unquote(url.path))
-        request = Request(self.command, path, dict(parse_qsl(url.query)), self.headers, json.loads(data or "null"))
+        request = Request(
+            self.command, path, dict(parse_qsl(url.query)), self.headers, json.loads(data or "null")
+        )
         reply = self.server.azure.answer(request)
         if reply is None:
             self.close_connection = True
@@ -226,7 +232,11 @@ class Handler(BaseHTTPRequestHandler):
         status, body, headers = reply
         data = body if isinstance(body, bytes) else b"" if body is None else json.dumps(body).encode()
         self.send_response(status)
-        for name, value in {"Content-Type": "application/json", "Content-Length": len(data), **headers}.items():
+        for name, value in {
+            "Content-Type": "application/json",
+            "Content-Length": len(data),
+            **headers,
+        }.items():
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(data)
@@ -244,8 +254,12 @@ def certificate():
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "stand-in")])
     now, day = datetime.datetime.now(datetime.timezone.utc), datetime.timedelta(days=1)
     signed = (
-        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), now - day, now + day)
-        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]), False)
+        x509.CertificateBuilder(
+            name, name, key.public_key(), x509.random_serial_number(), now - day, now + day
+        )
+        .add_extension(
+            x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]), False
+        )
         .sign(key, hashes.SHA256())
     )
     pem = serialization.Encoding.PEM

@@ -31,14 +31,20 @@ def check_access(azure, request):
 def bundle(azure, name):
     if name not in azure.secrets:
         raise Refusal(404, "SecretNotFound", f"A secret with name {name} was not found.")
-    return {"id": f"{azure.url}/secrets/{name}/1", "value": azure.secrets[name], "attributes": {"enabled": True}}
+    return {
+        "id": f"{azure.url}/secrets/{name}/1",
+        "value": azure.secrets[name],
+        "attributes": {"enabled": True},
+    }
 
 
 @route("PUT", "/secrets/([^/]+)", public=True)
 def put(azure, request, name):
     check_access(azure, request)
     if name in azure.deleted_secrets:
-        raise Refusal(409, "Conflict", f"Secret {name} is deleted but recoverable; its name cannot be reused.")
+        raise Refusal(
+            409, "Conflict", f"Secret {name} is deleted but recoverable; its name cannot be reused."
+        )
     azure.secrets[name] = request.body["value"]
     return bundle(azure, name)
 

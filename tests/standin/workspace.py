@@ -99,10 +99,18 @@ def sizes(azure, request):
     for name, (family, cores, memory, gpus, price) in SIZES.items():
         prices = [
             {"osType": system, "vmTier": tier, "retailPrice": price * factor}
-            for system, tier, factor in [("Windows", "Standard", 2), ("Linux", "LowPriority", 0.2), ("Linux", "Standard", 1)]
+            for system, tier, factor in [
+                ("Windows", "Standard", 2),
+                ("Linux", "LowPriority", 0.2),
+                ("Linux", "Standard", 1),
+            ]
         ]
         listed.append({"name": name, "family": family, "vCPUs": cores, "memoryGB": memory, "gpus": gpus})
-        listed[-1]["estimatedVMPrices"] = {"billingCurrency": "USD", "unitOfMeasure": "OneHour", "values": prices}
+        listed[-1]["estimatedVMPrices"] = {
+            "billingCurrency": "USD",
+            "unitOfMeasure": "OneHour",
+            "values": prices,
+        }
     return {"value": listed}
 
 
@@ -111,7 +119,9 @@ def usages(azure, request):
     check_subscription_role(azure)
     kind = "Microsoft.MachineLearningServices/vmFamily/dedicatedCores/usages"
     rows = azure.quota.items()
-    return {"value": [{"name": {"value": f}, "type": kind, "limit": q[0], "currentValue": q[1]} for f, q in rows]}
+    return {
+        "value": [{"name": {"value": f}, "type": kind, "limit": q[0], "currentValue": q[1]} for f, q in rows]
+    }
 
 
 def environment(azure, name, version):

@@ -16,7 +16,13 @@ from amldask.errors import AmlDaskError, BackendError
 from amldask.settings import Workspace
 
 #: azure-core would wait five minutes for each of ten tries.
-PATIENCE = {"connection_timeout": 15, "read_timeout": 60, "retry_total": 5, "retry_status": 5}
+PATIENCE = {
+    "connection_timeout": 15,
+    "read_timeout": 60,
+    "retry_total": 5,
+    "retry_status": 5,
+    "retry_backoff_factor": 0.4,
+}
 SIGN_IN = "Run `az login`, or choose another way with the `credential` setting."
 
 
@@ -174,7 +180,7 @@ def _explanation(action: str, error: Exception) -> BackendError:
     from azure.core import exceptions
 
     status = getattr(error, "status_code", None)
-    detail = getattr(error, "error", None)
+    detail: Any = getattr(error, "error", None)
     text = f"{detail.code}: {detail.message}" if getattr(detail, "code", None) else str(error)
     text = re.sub(r"(?i)\b(sig|secret|token)=[^&\s]+", r"\1=...", re.sub(r"\x1b\[[0-9;]*m", "", text))
     text = " ".join(text.split())[:600].rstrip(".") or type(error).__name__

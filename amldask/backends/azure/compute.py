@@ -34,7 +34,7 @@ def read_cluster(access: Access, pool: str) -> Cluster:
         usages = threads.submit(_optional, access.ml.compute.list_usage, compute.location)
     size = next((each for each in sizes.result() if each.name.lower() == cluster.size.lower()), None)
     cores = _field(size, "vCPUs", "v_cp_us")
-    if not cores:
+    if size is None or not cores:
         return cluster
     quota, free = _quota_cores(usages.result(), size.family, cluster.low_priority)
     return replace(

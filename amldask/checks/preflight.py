@@ -1,0 +1,133 @@
+"""The cheap checks that `pool-up` makes before it creates anything. `doctor` has the thorough ones."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from amldask.backends.base import Cluster, Instance
+from amldask.errors import AmlDaskError
+from amldask.node.layout import Layout, port_shortage
+from amldask.planning.words import count, duration, size
+from amldask.settings import Settings
+from amldask.settings.dask_config import SECRET_LIKE
+from amldask.settings.values import NODE_HOURS, Budget
+
+DAY = 86400
+
+
+def check_size(settings: Settings, least: int = 1) -> None:
+    """What the numbers alone show."""
+    low, high, at_least = settings.min_nodes, settings.max_nodes, settings.at_least
+    if low is not None or high is not None:
+        if high is None:
+            raise AmlDaskError("--min-nodes needs --max-nodes, the most that the pool may grow to.")
+        if settings.given("nodes") or at_least is not None:
+            raise AmlDaskError("Give either --nodes or --min-nodes and --max-nodes, not both.")
+        if high < max(low or 0, 1):
+            raise AmlDaskError(f"--max-nodes is {high}. It must be at least 1, and at least --min-nodes.")
+    elif settings.nodes < least:
+        raise AmlDaskError("--nodes must be 1 or more. To end a pool, use `amldask down --pool NAME`.")
+    elif at_least is not None and not 1 <= at_least <= settings.nodes:
+        raise AmlDaskError(f"--at-least must be from 1 to --nodes, which is {settings.nodes}.")
+    check_ceiling(settings, 0)
+    if settings.nworkers and (shortage := port_shortage(settings.nworkers, *settings.worker_ports)):
+        raise AmlDaskError(shortage)
+
+
+def check_ceiling(settings: Settings, elsewhere: int) -> None:
+    """`elsewhere` counts the nodes that the session's other pools have or may grow to."""
+    ceiling, wanted = settings.limits.nodes, settings.max_nodes or settings.nodes
+    if ceiling is not None and wanted + elsewhere > ceiling:
+        others = f", beside {elsewhere} in other pools," if elsewhere else ""
+        raise AmlDaskError(
+            f"{count(wanted, 'node')}{others} would pass the session's ceiling of {ceiling} that "
+            "limits.nodes "
+            "sets. Ask for fewer."
+        )
+
+
+def check_local(settings: Settings, layout: Layout, nodes: int) -> Iterator[str]:
+    """Raises for what cannot work on this machine, and yields warnings."""
+    if shortage := port_shortage(layout.processes * nodes, *settings.worker_ports):
+        raise AmlDaskError(f"Local nodes share this machine's ports. {shortage}")
+    for place, source in settings.mounts.items():
+        if not Path(source).is_absolute() or not Path(source).exists():
+            raise AmlDaskError(
+                f"mounts: on the local backend {place} needs a folder's full path, not {source!r}."
+            )
+    if settings.environment or settings.pip:
+        yield "Local nodes run in this Python: nothing is built or installed for --environment or --pip."
+
+
+def check_cluster(
+    settings: Settings, cluster: Cluster, instance: Instance | None, needed: int, more: int, tls: bool
+) -> Iterator[str]:
+    """Raises unless the cluster can give `needed` nodes, `more` of them new, and yields warnings."""
+    name = cluster.name
+    if cluster.max_nodes is not None and needed > cluster.max_nodes:
+        raise AmlDaskError(
+            f"Cluster {name} has a maximum of {count(cluster.max_nodes, 'node')}, not {needed}. "
+            "Ask for fewer, or have its maximum raised."
+        )
+    if not cluster.subnet:
+        raise AmlDaskError(
+            f"Cluster {name} has no subnet, so its nodes cannot reach the scheduler. Azure cannot add one "
+            "later: create a cluster in the ComputeInstance's network, as `amldask deploy-workspace` does."
+        )
+    if cluster.quota_nodes is not None and needed > cluster.quota_nodes:
+        raise AmlDaskError(
+            f"The quota for {cluster.size} allows {count(cluster.quota_nodes, 'node')}, not {needed}. "
+            "Ask for fewer, or request more quota in the studio."
+        )
+    if tls and not cluster.has_identity:
+        raise AmlDaskError(
+            f"Cluster {name} has no managed identity, so its nodes cannot read the TLS key from Key Vault. "
+            "Give it one; `amldask doctor` checks its access."
+        )
+    for place, source in settings.mounts.items():
+        if not re.match(r"(azureml:|abfss://|wasbs://|https://)\S", source):
+            raise AmlDaskError(
+                f"mounts: {place} needs azureml://datastores/NAME/paths/PATH or azureml:ASSET:VERSION, "
+                f"not {source!r}."
+            )
+    longest = (7 if cluster.low_priority else 21) * DAY
+    if (settings.lifetime or 0) > longest:
+        raise AmlDaskError(f"Azure ML ends a job on {name} after {duration(longest)}. Lower --lifetime.")
+    if cluster.free_quota_nodes is not None and more > cluster.free_quota_nodes:
+        yield f"The unused quota covers only {count(cluster.free_quota_nodes, 'node')}, so the job may queue."
+    if instance and instance.subnet and _network(instance.subnet) != _network(cluster.subnet):
+        yield f"Cluster {name} is in another virtual network than this machine; they must be peered."
+    if instance and not instance.subnet:
+        yield f"{instance.name} is in no subnet of yours, so nodes may not reach it; see `amldask doctor`."
+
+
+def check_variables(settings: Settings) -> Iterator[str]:
+    for variable in filter(SECRET_LIKE.search, settings.env):
+        yield (
+            f"{variable} looks like a secret, and every reader of the workspace can see a job's variables. "
+            "Keep it in Key Vault instead."
+        )
+
+
+def check_layout(settings: Settings, layout: Layout, cores: int | None, memory: int | None) -> Iterator[str]:
+    if shortage := port_shortage(layout.processes, *settings.worker_ports):
+        raise AmlDaskError(shortage)
+    if memory and layout.processes * layout.memory > memory:
+        yield f"The memory limits add up to more than the node's {size(memory)}, so it may run out."
+    if cores and (threads := layout.processes * layout.threads) > cores:
+        yield f"{threads} threads will share a node's {count(cores, 'core')}."
+
+
+def check_budget(budget: Budget | None, cluster: Cluster) -> None:
+    if budget and budget.unit not in (NODE_HOURS, cluster.price and cluster.price.currency):
+        known = f"is in {cluster.price.currency}" if cluster.price else "is not known"
+        raise AmlDaskError(
+            f"The budget is in {budget.unit}, but the price of pool {cluster.name} {known}. "
+            "Give the budget in node-hours, such as --budget 40node-hours."
+        )
+
+
+def _network(subnet: str) -> str:
+    return subnet.lower().partition("/subnets/")[0]

@@ -1,0 +1,184 @@
+"""`dask-scheduler-up`, `dask-up` and `dask-down`, with the flags, output and exit codes of amlhpc 0.7.0.
+
+As there, the text "None" stands for no value, and an error goes to stdout with exit code 255.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from amldask.cli.output import say
+from amldask.errors import AmlDaskError, SchedulerError
+from amldask.planning.job import JobSpec, new_session_name
+from amldask.settings import load_settings
+
+#: Seconds for a scheduler that a script has only just put in the background.
+SCHEDULER_PATIENCE = 15
+
+
+@contextmanager
+def _failing_as_amlhpc() -> Iterator[None]:
+    try:
+        yield
+    except AmlDaskError as error:
+        print(error)
+        sys.exit(255)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> Any:
+    given = vars(parser.parse_args(argv))
+    return argparse.Namespace(**{key: None if value == "None" else value for key, value in given.items()})
+
+
+def dask_scheduler_up(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("dask-scheduler-up", description="Run a scheduler in the foreground.")
+    parser.add_argument("--host", help="the private IP to bind (default: this ComputeInstance's)")
+    parser.add_argument("--port", type=int, default=8786, help="the scheduler's port (default: 8786)")
+    parser.add_argument("--dashboard-port", type=int, help="the dashboard's port on loopback (default: 8787)")
+    args = _parse(parser, argv)
+
+    from amldask.session import addresses, scheduler_up
+    from amldask.session.finding import Finder
+    from amldask.session.session import Session
+
+    def announce(session: Session) -> None:
+        assert session.record and (own := session.record.scheduler)
+        print(f"scheduler address (use for dask-up --scheduler and Client): {own.address}")
+        print(f"dashboard: http://{addresses.LOOPBACK}:{own.dashboard_port}", flush=True)
+
+    with _failing_as_amlhpc():
+        given = {**vars(args), "session": new_session_name(), "tls": False}
+        try:
+            finder = Finder(load_settings(**given))
+        except AmlDaskError:  # amlhpc's needs no workspace. Any other mistake is raised again here.
+            finder = Finder(load_settings(**given, backend="local"))
+        host = finder.settings.host
+        if host is None and finder.workspace is None:
+            with suppress(AmlDaskError):
+                host = addresses.only_private_address() if addresses.on_compute_instance() else None
+        scheduler_up.become_scheduler(finder, host, say, announce, tidy=False)
+
+
+def dask_up(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("dask-up", description="Add one job of workers to a scheduler.")
+    add = parser.add_argument
+    add("-p", "--pool", required=True, help="the AmlCompute cluster")
+    add("-s", "--scheduler", required=True, help="the scheduler, as tcp://IP:PORT")
+    add("--session", help="the name by which dask-down finds the job (default: a new one)")
+    add("-N", "--nodes", type=int, default=1, help="nodes in the job (default: 1)")
+    add("--nworkers", type=int, default=1, help="processes on each node (default: 1)")
+    add("--nthreads", type=int, default=0, help="threads in each process (default: 0, the cores shared out)")
+    add("--worker-ports", default="30000:30100", help="ports for workers and nannies (default: 30000:30100)")
+    add("--resources", help='Dask resources of each worker, such as "GPU=1"')
+    add("--lifetime", help="seconds after which the job ends (default: none)")
+    add(
+        "--environment",
+        default="amlhpc-ubuntu2204@latest",
+        help="the Azure ML environment (default: %(default)s)",
+    )
+    add(
+        "--distributed-version", help="the Dask that nodes install if they lack it (default: the scheduler's)"
+    )
+    add("-v", "--verbose", action="count", default=0, help="print the settings")
+    args = _parse(parser, argv)
+
+    from amldask import state
+    from amldask.planning.software import DASK, Software
+    from amldask.pools.link import Link
+    from amldask.session.finding import Finder
+    from amldask.session.pool_up import Order
+
+    def as_amlhpc(job: JobSpec) -> JobSpec:
+        """It installs Dask at boot and nothing else, and takes whichever Python the image has."""
+        pins = [line for line in job.software.required if line.partition("==")[0] in DASK]
+        if args.distributed_version:
+            pins = [f"{name}=={args.distributed_version}" for name in DASK]
+        elif args.verbose:
+            print(f"scheduler distributed version: {pins[-1].partition('==')[2]}")
+        if args.verbose:
+            labels = (
+                "pool (partition)",
+                "scheduler",
+                "nodes",
+                "workers per node",
+                "worker port range",
+                "environment",
+            )
+            values = (
+                args.pool,
+                args.scheduler,
+                args.nodes,
+                args.nworkers,
+                args.worker_ports,
+                args.environment,
+            )
+            print(
+                *(f"{label + ':':20}{value}" for label, value in zip(labels, values, strict=True)), sep="\n"
+            )
+        return replace(job, software=Software(None, pins, [], []))
+
+    with _failing_as_amlhpc():
+        if not str(args.scheduler).startswith("tcp://"):
+            raise AmlDaskError("Invalid: --scheduler must be a tcp:// address, e.g. tcp://10.0.1.4:8786")
+        if args.session is None:
+            args.session = new_session_name()
+            if args.verbose:
+                print(f"generated session id: {args.session}")
+        given = {
+            key: value for key, value in vars(args).items() if key not in ("verbose", "distributed_version")
+        }
+        settings = load_settings(
+            **{**given, "nthreads": args.nthreads or "auto"}, install_at_boot=True, tls=False
+        )
+        settings = settings.model_copy(update={"at_least": None, "budget": None})
+        order = Order(Finder(settings), say, add=True, adjust=as_amlhpc)
+        state.wait_until(Link(str(settings.scheduler)).listening, SCHEDULER_PATIENCE)
+        order.place()
+        print(order.receipt.submitted[0], args.session, args.pool, args.nodes, sep="\t")
+
+
+def dask_down(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        "dask-down", description="Cancel the jobs of a session; the scheduler stays."
+    )
+    parser.add_argument("--session", required=True, help="the session whose jobs to cancel")
+    parser.add_argument("-v", "--verbose", action="count", default=0, help="name each job's pool")
+    args = parser.parse_args(argv)
+
+    from amldask.session import down
+    from amldask.session.finding import Finder
+
+    with _failing_as_amlhpc():
+        finder = Finder(load_settings())
+        session = finder.named(args.session)
+        # amlhpc's own jobs have tags and no properties, and it ends a session whoever started it.
+        scan = getattr(session.backend, "find_tagged", None)
+        tagged = scan("dask_session") if scan else session.backend.find(dask_session=args.session)
+        session.listed = [
+            job for job in tagged if job.session == args.session and job.labels.get("dask_role") == "worker"
+        ]
+        survey = session.survey(down.SHORT)
+        if survey.error:
+            raise survey.error
+        if not (names := [job.name for job in survey.live]):
+            raise AmlDaskError(f"no active worker pools found for session '{args.session}'")
+        if session.link and survey.scheduler == "up":
+            down.tell(session, "amldask_close", session=session.name, pool=None, detail=down.BY_USER)
+            with suppress(SchedulerError):
+                session.link.retire(names, "user", down.BY_USER, patience=10, force=True)
+        outcome = down.end_jobs(session, names, "user", down.BY_USER, 0, survey)
+        for job in survey.live:
+            if args.verbose:
+                print(f"cancelling {job.name} (pool {job.pool})")
+            if job.name not in outcome.refused:
+                print(job.name, "cancelled", sep="\t")
+        if complaint := outcome.complaint(waited=False):
+            raise AmlDaskError(complaint)
+        print(f"requested cancel for {len(names)} pool(s); nodes will scale down after their idle timeout")

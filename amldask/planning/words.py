@@ -1,0 +1,37 @@
+"""Numbers as messages give them."""
+
+from __future__ import annotations
+
+from amldask.node.layout import Layout
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def duration(seconds: float) -> str:
+    """In the units that settings take: 45s, 30m, 1h30m, 2d4h."""
+    whole = max(round(seconds), 0)
+    for size, unit, lesser_size, lesser in ((86400, "d", 3600, "h"), (3600, "h", 60, "m"), (60, "m", 1, "s")):
+        if whole >= size:
+            rest = whole % size // lesser_size
+            return f"{whole // size}{unit}" + (f"{rest}{lesser}" if rest else "")
+    return f"{whole}s"
+
+
+def size(number: float) -> str:
+    unit, scale = next(
+        pair
+        for pair in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10), ("bytes", 1))
+        if max(number, 1) >= pair[1]
+    )
+    return f"{round(number / scale, 1):g} {unit}"
+
+
+def shape(nodes: int, layout: Layout | None) -> str:
+    """Such as "2 nodes x 8 processes x 4 threads = 16 workers, 15 GiB each"."""
+    if layout is None:
+        return f"{count(nodes, 'node')}, each to be split into processes when it boots"
+    parts = count(nodes, "node"), count(layout.processes, "process"), count(layout.threads, "thread")
+    memory = f"{size(layout.memory)} each" if layout.memory else "no memory limit"
+    return f"{' x '.join(parts)} = {count(nodes * layout.processes, 'worker')}, {memory}"

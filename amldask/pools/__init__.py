@@ -1,0 +1,1 @@
+"""A pool's jobs: describing, recording, submitting, watching and ending them."""

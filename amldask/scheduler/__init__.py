@@ -1,0 +1,1 @@
+"""The scheduler process, with its guards and autoscaler. Commands use only `process` and `links`."""

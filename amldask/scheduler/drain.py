@@ -1,0 +1,162 @@
+"""Empties workers without losing a result or running a task twice.
+
+Dask's own retirement does not wait for running tasks, and reports success in cases where the only other
+copy of a result is on a worker that is leaving too.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from distributed.core import Status
+
+from amldask.planning.words import count, size
+from amldask.pools.record import Reason
+from amldask.scheduler.ledger import Job
+from amldask.scheduler.roster import EXIT_TIME
+from amldask.scheduler.server import SessionScheduler
+
+#: The share of a worker's memory that moved data may fill; at 0.8 Dask pauses it.
+FILL = 0.7
+STIMULUS = "amldask-drain"
+IN_SHUFFLE = "its workers are taking part in a shuffle"
+
+
+def in_shuffles(scheduler: SessionScheduler) -> set[str]:
+    """Workers whose removal would restart a shuffle."""
+    shuffles = getattr(scheduler.extensions.get("shuffle"), "active_shuffles", {})
+    return {
+        address
+        for each in shuffles.values()
+        for address in (*each.participating_workers, *each.worker_for.values())
+    }
+
+
+def room(worker: Any) -> float:
+    return max(FILL * worker.memory_limit - worker.nbytes, 0) if worker.memory_limit else 2.0**50
+
+
+async def drain(
+    scheduler: SessionScheduler,
+    jobs: Sequence[Job],
+    reason: Reason,
+    detail: str,
+    seconds: float | None,
+    *,
+    force: bool = False,
+    cancel_in: float = EXIT_TIME,
+) -> str | None:
+    """Ends the jobs once their workers are empty, or leaves them as they were and says why.
+
+    With `force` they end regardless: running tasks get a quarter of the time, and data the rest.
+    """
+    for job in jobs:
+        job.draining = True
+    leaving = _Leaving(scheduler, jobs, float("inf") if seconds is None else seconds, force)
+    obstacle: str | None = "the scheduler met an error; see its log"
+    try:
+        obstacle = await leaving.empty()
+    finally:
+        if obstacle and not force:
+            leaving.release()
+            for job in jobs:
+                job.draining = False
+    if obstacle and not force:
+        return obstacle
+    if obstacle:
+        detail += f" Its results could not be kept: {obstacle}."
+    await scheduler.roster.end(jobs, reason, detail, cancel_in)
+    return None
+
+
+class _Leaving:
+    def __init__(self, scheduler: SessionScheduler, jobs: Sequence[Job], seconds: float, force: bool) -> None:
+        self.scheduler, self.jobs, self.force = scheduler, jobs, force
+        self.deadline = time.monotonic() + seconds
+        self.task_deadline = time.monotonic() + seconds / 4 if force else self.deadline
+
+    @property
+    def workers(self) -> list[Any]:
+        return [worker for job in self.jobs for worker in job.workers]
+
+    async def empty(self) -> str | None:
+        while True:
+            obstacle = self._busy()
+            if obstacle is None or (self.force and time.monotonic() >= self.task_deadline):
+                self._fence()
+                if not (stranded := self._stranded()):
+                    return None
+                if hopeless := self._hopeless(stranded):
+                    return hopeless
+                obstacle = f"{count(len(stranded), 'result')} did not move in time"
+                await self._move()
+                if not self._stranded() and (self.force or not self._busy()):
+                    return None
+            elif not self.force and (hopeless := self._hopeless(self._stranded())):
+                return hopeless
+            if time.monotonic() >= self.deadline:
+                return obstacle
+            await asyncio.sleep(0.1)
+
+    def _busy(self) -> str | None:
+        if not in_shuffles(self.scheduler).isdisjoint(worker.address for worker in self.workers):
+            self.release()  # The shuffle's last tasks can run nowhere else.
+            return IN_SHUFFLE
+        self._fence()
+        tasks = sum(len(worker.processing) for worker in self.workers)
+        return f"{count(tasks, 'task')} did not finish in time" if tasks else None
+
+    def _stranded(self) -> set[Any]:
+        """Results that no staying worker holds."""
+        going = {*self.scheduler.fenced, *(worker.address for worker in self.workers)}
+        held = (task for worker in self.workers for task in worker.has_what)
+        return {task for task in held if all(holder.address in going for holder in task.who_has)}
+
+    def _hopeless(self, stranded: set[Any]) -> str | None:
+        if not stranded:
+            return None
+        staying = self.scheduler.running - set(self.workers)
+        needed = sum(task.get_nbytes() for task in stranded)
+        held = f"{count(len(stranded), 'result')} ({size(needed)})"
+        if not staying:
+            return f"no other worker can take its {held}"
+        if self.force:
+            return None
+        if any(worker.actors for worker in self.workers):
+            return "it holds an actor, which cannot move"
+        if needed > (free := sum(map(room, staying))):
+            return f"its {held} would not fit in the {size(free)} that the other workers have free"
+        return None
+
+    async def _move(self) -> None:
+        addresses = [worker.address for worker in self.workers]
+        left = min(max(self.deadline - time.monotonic(), 1), 3600)
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(
+                self.scheduler.retire_workers(addresses, remove=False, stimulus_id=STIMULUS), left
+            )
+        if manager := self.scheduler.extensions.get("amm"):
+            manager.policies -= {
+                each for each in manager.policies if getattr(each, "address", None) in addresses
+            }
+
+    def _fence(self) -> None:
+        """Only the scheduler is told. A worker that knew would start none of the tasks that it has."""
+        for worker in self.workers:
+            if worker.address not in self.scheduler.fenced and worker.status in (
+                Status.running,
+                Status.paused,
+            ):
+                self.scheduler.fenced[worker.address] = worker.status
+                self.scheduler.handle_worker_status_change(Status.closing_gracefully, worker, STIMULUS)
+
+    def release(self) -> None:
+        for worker in self.workers:
+            if status := self.scheduler.fenced.pop(worker.address, None):
+                message = {"op": "worker-status-change", "status": status.name, "stimulus_id": STIMULUS}
+                self.scheduler.worker_send(worker.address, message)
+                self.scheduler.handle_worker_status_change(status, worker, STIMULUS)

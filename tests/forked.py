@@ -1,0 +1,166 @@
+"""Runs commands as real processes without paying three seconds of imports for each.
+
+A zygote imports the SDKs once. For each command it forks a process that takes on the test's environment,
+folder and pipes, and then calls the command's entry point.
+"""
+
+import json
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from importlib import import_module, metadata
+
+from tests.support import ROOT, Cli
+
+PRELOAD = (
+    "azure.ai.ml",
+    "azure.identity",
+    "azure.keyvault.secrets",
+    "distributed",
+    "rich.table",
+    "amldask.cluster",
+)
+
+
+class Zygote:
+    def __init__(self, folder):
+        self.socket, theirs = socket.socketpair(
+            type=socket.SOCK_SEQPACKET if sys.platform == "linux" else socket.SOCK_DGRAM
+        )
+        variables = os.environ | {"GUARD_LOG": str(folder / "refused.log"), "HOME": str(folder)}
+        variables.pop("ARM_CLOUD_METADATA_URL", None)
+        command = [sys.executable, "-m", __name__, str(theirs.fileno())]
+        self.process = subprocess.Popen(
+            command, cwd=ROOT, env=variables, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL
+        )
+        theirs.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.process.kill()
+        self.process.wait()
+        self.socket.close()
+
+
+class Forked:
+    """The little of Popen that tests use."""
+
+    def __init__(self, zygote, request):
+        pipes = [os.pipe() for _ in range(3)]
+        socket.send_fds(zygote.socket, [json.dumps(request).encode()], [ends[1] for ends in pipes])
+        self.stdout, self.stderr, self._status = (os.fdopen(ends[0]) for ends in pipes)
+        for ends in pipes:
+            os.close(ends[1])
+        self.pid, self.returncode = int(self._status.readline()), None
+
+    def send_signal(self, number):
+        with suppress(ProcessLookupError):
+            if self.returncode is None:
+                os.kill(self.pid, number)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+    def read_until(self, text):
+        """Reads stderr up to the line that holds this."""
+        seen = ""
+        while text not in seen:
+            assert (line := self.stderr.readline()), f"it ended without saying {text!r}:\n{seen}"
+            seen += line
+        return seen
+
+    def finish(self):
+        with ThreadPoolExecutor(1) as thread, self.stdout, self.stderr, self._status:
+            errors = thread.submit(self.stderr.read)
+            try:
+                output, self.returncode = self.stdout.read(), int(self._status.readline())
+            finally:
+                self.kill()
+            return subprocess.CompletedProcess([], self.returncode, output, errors.result())
+
+
+class ForkedCli(Cli):
+    def __init__(self, zygote):
+        self.zygote, self.started = zygote, []
+        #: Seconds between looks at Azure, which the stand-in needs less of than the product allows.
+        self.poll_interval = 0.2
+
+    def __call__(self, *args, code=0, **options):
+        return self.checked(self.start(*args, **options).finish(), code)
+
+    def start(self, *args, program="amldask", full_disk=False):
+        request = {"argv": [program, *map(str, args)], "env": dict(os.environ), "cwd": os.getcwd()}
+        self.started.append(
+            Forked(self.zygote, request | {"full_disk": full_disk, "poll": self.poll_interval})
+        )
+        return self.started[-1]
+
+    def kill_all(self):
+        for process in self.started:
+            process.kill()
+
+
+def run_command(request, entry_points):
+    import dask.config
+
+    from amldask.backends.azure.backend import AzureBackend
+
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(request["env"])
+    os.chdir(request["cwd"])
+    dask.config.refresh()
+    AzureBackend.poll_interval = request["poll"]
+    if request["full_disk"]:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.argv = request["argv"]
+    try:
+        entry_points[sys.argv[0]]()
+    except SystemExit as stop:
+        return stop.code or 0
+    except BaseException:
+        traceback.print_exc()
+        return 70
+    return 0
+
+
+def serve(connection):
+    for name in PRELOAD:
+        import_module(name)
+    scripts = metadata.distribution("amldask").entry_points.select(group="console_scripts")
+    entry_points = {script.name: script.load() for script in scripts}
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        message, pipes, *_ = socket.recv_fds(connection, 2**20, 3)
+        if not message:
+            return
+        if os.fork() == 0:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            if (pid := os.fork()) == 0:
+                os.dup2(pipes[0], 1), os.dup2(pipes[1], 2)
+                for descriptor in (*pipes, connection.detach()):
+                    os.close(descriptor)
+                code = run_command(json.loads(message), entry_points)
+                with suppress(OSError):
+                    sys.stdout.flush(), sys.stderr.flush()
+                os._exit(code)
+            os.close(pipes[0]), os.close(pipes[1])
+            with suppress(OSError):
+                os.write(pipes[2], b"%d\n" % pid)
+                os.write(pipes[2], b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+            os._exit(0)
+        for descriptor in pipes:
+            os.close(descriptor)
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv[1])))
