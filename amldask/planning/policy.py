@@ -19,14 +19,16 @@ CRASH_LIMIT = 3
 LEAST_PATIENCE = 6.0
 
 # In arrival times.
-HORIZON = 2.0  # Enough nodes are bought to finish the known work within this.
-PATIENCE = 0.25  # Any node may idle this long.
-LAST_PATIENCE = 2.0  # The last node may idle this long, the last but one half as long, and so on.
+HORIZON = 2.2  # Enough nodes are bought to finish the known work within this.
+PATIENCE = 0.05  # Any node may idle this long.
+LAST_PATIENCE = 1.0  # The last node may idle this long, the last but one a quarter as long, then a ninth.
 BLOCKED_PATIENCE = 1.0  # Any node may idle this long while tasks have yet to start.
 LOAD_WINDOW = 2.0  # Load is averaged over this.
 
-#: Before any task has run, each this-fold increase in their number buys one more node.
-BLIND_BASE = 4.0
+#: Tasks of unknown length that could fill `n` nodes get `HEDGE * n ** HEDGE_POWER` of them.
+HEDGE, HEDGE_POWER = 0.11, 0.75
+#: The same for tasks that wait on another pool. A stage that needs a pool of its own is seldom a light one.
+BLOCKED_HEDGE = 1.0
 #: Slots kept for each one that the average load fills.
 HEADROOM = 1.5
 #: Shares of its memory: a pool grows above the first, and shrinks only if that leaves it below the second.
@@ -236,10 +238,10 @@ def _wanted(pool: _Pool) -> tuple[int, str]:
     if not pool.joined and not view.other_slots:
         if pool.ready:
             why = f"no worker can run {_count(pool.ready, 'ready task')}"
-            calls.append((1 if pool.measured else _blind(pool, pool.ready), why))
+            calls.append((1 if pool.measured else _hedge(pool, pool.ready, HEDGE), why))
         elif pool.waiting and view.upstream is not None and view.upstream <= pool.arrival:
             why = f"{_count(pool.waiting, 'blocked task')} should be ready in {_time(view.upstream)}"
-            calls.append((_blind(pool, pool.waiting), why))
+            calls.append((_hedge(pool, pool.waiting, BLOCKED_HEDGE), why))
     if extra := _extra_for_backlog(pool):
         why = (
             f"{_count(pool.unstarted, 'task')}, {_time(pool.backlog())} of work, would outlast "
@@ -249,9 +251,9 @@ def _wanted(pool: _Pool) -> tuple[int, str]:
     return max(calls, key=lambda call: call[0])
 
 
-def _blind(pool: _Pool, tasks: int) -> int:
+def _hedge(pool: _Pool, tasks: int, boldness: float) -> int:
     """Nodes for tasks of unknown length: a hedge, since learning their length takes a whole arrival time."""
-    return 1 + int(math.log(max(tasks / pool.slots, 1), BLIND_BASE))
+    return max(int(boldness * (tasks / pool.slots) ** HEDGE_POWER), 1)
 
 
 def _extra_for_backlog(pool: _Pool) -> int:
@@ -351,7 +353,7 @@ def _unwanted_orders(pool: _Pool, floor: int) -> list[Node]:
 def _spare(pool: _Pool, node: Node, rank: int) -> str:
     """Why this idle node could go when it is one of `rank` that remain, or nothing if it should stay."""
     view = pool.view
-    arrivals = max(PATIENCE, LAST_PATIENCE / rank, BLOCKED_PATIENCE if pool.unstarted else 0.0)
+    arrivals = max(PATIENCE, LAST_PATIENCE / rank**2, BLOCKED_PATIENCE if pool.unstarted else 0.0)
     if node.idle_for >= max(0.0 if view.halted else arrivals * pool.arrival, LEAST_PATIENCE):
         return f"idle for {_time(node.idle_for)}"
     if view.load is not None and not pool.unstarted and node.age >= pool.arrival + pool.window:
