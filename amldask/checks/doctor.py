@@ -1,0 +1,215 @@
+"""Everything that would stop a pool, each as pass, fail with its fix, or unknown. It only reads."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from amldask.backends.azure.access import Access
+from amldask.backends.azure.compute import read_cluster
+from amldask.checks import flows, identities
+from amldask.checks.verdict import Check, Unknown, run_check
+from amldask.errors import AmlDaskError, BackendError, suggestion
+from amldask.network import roles
+from amldask.network.arm import Arm, Json
+from amldask.network.names import network_of, short
+from amldask.network.rules import ports_of
+from amldask.network.survey import Compute, Survey, check_own_network, read_computes, read_networks
+from amldask.settings import Settings, Workspace
+
+SUBMIT = "Microsoft.MachineLearningServices/workspaces/jobs/write"
+
+
+def examine(settings: Settings, workspace: Workspace | None) -> list[Check]:
+    if workspace is None:
+        return [Check("workspace", "pass", "None is in use: pools run as processes on this machine.")]
+    doctor = Doctor(settings, workspace)
+    checks = []
+    for name, look in (("sign-in", doctor.sign_in), ("workspace", doctor.workspace)):
+        checks.append(run_check(name, look))
+        if checks[-1].result != "pass":
+            return checks  # Every other line would say the same.
+    looks = doctor.looks()
+    with ThreadPoolExecutor(8) as threads:
+        return checks + list(threads.map(run_check, looks, looks.values()))
+
+
+class Doctor:
+    def __init__(self, settings: Settings, workspace: Workspace) -> None:
+        self.settings, self.id = settings, workspace.resource_id
+        self.arm = Arm(Access(workspace, settings.credential))
+        self.nodes = settings.max_nodes or settings.nodes
+        self.caller = ""
+        self.resource: Json = {}
+        self.computes: list[Compute] = []
+        #: The networks, or why they cannot be read.
+        self._survey: Survey | AmlDaskError = Unknown("Not read yet.")
+
+    def sign_in(self) -> str:
+        self.caller = roles.caller_id(self.arm)
+        return f"Signed in as {self.caller}." if self.caller else "Signed in."
+
+    def workspace(self) -> str:
+        try:
+            self.resource = self.arm.get(self.id)
+            self.computes = read_computes(self.arm, self.id)
+        except BackendError as error:
+            if error.status != 403:
+                raise
+            raise AmlDaskError(
+                f"You may not read {short(self.id)}. Ask for AzureML Data Scientist on it."
+            ) from None
+        return f"{self.resource['name']} in {self.resource['location']}."
+
+    def looks(self) -> dict[str, Callable[[], str]]:
+        try:
+            self._survey = read_networks(self.arm, self.id, self.computes)
+        except AmlDaskError as error:
+            self._survey = error
+        arm, resource = self.arm, self.resource
+        return {
+            "submit-role": self.submit_role,
+            "managed-network": self.managed_network,
+            "pool": self.pool_exists,
+            "max-nodes": self.max_nodes,
+            "quota": self.quota,
+            "subnet-addresses": self.subnet_addresses,
+            "same-network": lambda: flows.check_one_network(self.survey, self.pool, self.some_instances),
+            **{kind: partial(self.flow, kind) for kind in flows.FLOWS},
+            "image-pull": lambda: identities.check_image_pull(arm, resource, self.pool),
+            "key-vault": lambda: identities.check_vault(
+                arm, resource, self.pool, self.caller, self.settings.tls
+            ),
+            "login-role": lambda: identities.check_login_role(arm, resource, self.some_instances),
+            "idle-shutdown": self.idle_shutdown,
+            "stop-schedule": self.stop_schedule,
+        }
+
+    @property
+    def survey(self) -> Survey:
+        if isinstance(self._survey, AmlDaskError):
+            raise self._survey
+        return self._survey
+
+    @property
+    def clusters(self) -> dict[str, Compute]:
+        return {each.name.lower(): each for each in self.computes if each.is_cluster}
+
+    @property
+    def pool(self) -> Compute:
+        if self.settings.pool.lower() not in self.clusters:
+            raise Unknown("There is no such pool.")
+        return self.clusters[self.settings.pool.lower()]
+
+    @property
+    def instances(self) -> list[Compute]:
+        """Where the scheduler would run: at `host`, else on this instance, else on any."""
+        every = [each for each in self.computes if not each.is_cluster]
+        if self.settings.host:
+            return [each for each in every if each.address == self.settings.host]
+        here = [each for each in every if each.name.lower() == os.environ.get("CI_NAME", "").lower()]
+        return here or [each for each in every if each.subnet] or every
+
+    @property
+    def some_instances(self) -> list[Compute]:
+        if not self.instances:
+            raise Unknown("The scheduler would run on no ComputeInstance of this workspace.")
+        return self.instances
+
+    @property
+    def more_nodes(self) -> int:
+        """Nodes that are up already have their cores and addresses."""
+        return max(0, self.nodes - (self.pool.fields.get("currentNodeCount") or 0))
+
+    def submit_role(self) -> str:
+        if not roles.permits(roles.caller_permissions(self.arm, self.id), SUBMIT):
+            raise AmlDaskError("You may not submit jobs. Ask for AzureML Data Scientist on the workspace.")
+        return "You may submit jobs."
+
+    def managed_network(self) -> str:
+        check_own_network(self.resource)
+        return "The workspace has no managed virtual network."
+
+    def pool_exists(self) -> str:
+        name, real = self.settings.pool, list(self.clusters)
+        if name.lower() not in real:
+            fix = f"Choose one with --pool: {', '.join(real)}." if real else "Create one."
+            raise AmlDaskError(f"There is no cluster {name!r}.{suggestion(name, real)} {fix}")
+        fields = self.pool.resource["properties"]
+        if fields.get("provisioningState") == "Failed":
+            causes = [
+                each.get("error", {}).get("message", "") for each in fields.get("provisioningErrors") or []
+            ]
+            raise AmlDaskError(
+                f"Azure could not create {name}. {' '.join(causes)} Delete it and create it again."
+            )
+        return f"{self.pool.name} has nodes of {self.pool.fields['vmSize']}."
+
+    def max_nodes(self) -> str:
+        most = self.pool.fields["scaleSettings"]["maxNodeCount"]
+        if self.nodes > most:
+            raise AmlDaskError(
+                f"{self.pool.name} allows {most} nodes, not {self.nodes}. Ask for fewer, or raise that."
+            )
+        return f"{self.pool.name} allows {most} nodes; {self.nodes} wanted."
+
+    def quota(self) -> str:
+        cluster = read_cluster(self.arm.access, self.pool.name)
+        if cluster.free_quota_nodes is None:
+            raise Unknown(
+                f"Azure shows you no quota for {cluster.size}. That takes Reader on the subscription."
+            )
+        found = f"The quota has room for {cluster.free_quota_nodes} more nodes of {cluster.size}"
+        if cluster.free_quota_nodes < self.more_nodes:
+            raise AmlDaskError(
+                f"{found}, not {self.more_nodes}. Ask for fewer, or request quota in the studio."
+            )
+        return found + "."
+
+    def subnet_addresses(self) -> str:
+        if not self.pool.subnet:
+            raise Unknown(f"{self.pool.name} has no subnet.")
+        subnet = self.survey.subnets[self.pool.subnet]["id"]
+        usages = self.arm.items(network_of(subnet), "usages")
+        usage = next((each for each in usages if each["id"].lower() == self.pool.subnet), None)
+        if usage is None or min(usage["limit"], usage["currentValue"]) < 0:
+            raise Unknown(f"Azure does not say how full {short(subnet)} is.")
+        free = int(usage["limit"] - usage["currentValue"])
+        if free < self.more_nodes:
+            raise AmlDaskError(
+                f"{short(subnet)} has {free} free addresses, and each of {self.more_nodes} nodes takes one. "
+                "Ask for fewer, or create the cluster in a larger subnet."
+            )
+        return f"{short(subnet)} has {free} free addresses."
+
+    def flow(self, kind: str) -> str:
+        ports = ports_of(self.settings, [each.name for each in self.clusters.values()])
+        return flows.check_flow(kind, self.survey, self.pool, self.instances, ports, self.settings.host)
+
+    def idle_shutdown(self) -> str:
+        for instance in self.some_instances:
+            if idle := instance.fields.get("idleTimeBeforeShutdown"):
+                raise AmlDaskError(
+                    f"{instance.name} shuts down when idle ({idle}), and a scheduler counts as idle. "
+                    "Turn idle shutdown off on the instance's page in the studio."
+                )
+        return "No idle shutdown."
+
+    def stop_schedule(self) -> str:
+        for instance in self.some_instances:
+            for schedule in (instance.fields.get("schedules") or {}).get("computeStartStop") or []:
+                if schedule.get("action") == "Stop" and schedule.get("status") != "Disabled":
+                    raise AmlDaskError(
+                        f"A schedule stops {instance.name}{_when(schedule)}, and its schedulers with it. "
+                        "Disable it in the studio, or give pools a --lifetime that ends before."
+                    )
+        return "No schedule stops the scheduler."
+
+
+def _when(schedule: dict[str, Any]) -> str:
+    cron, recurrence = schedule.get("cron") or {}, schedule.get("recurrence") or {}
+    when = cron.get("expression") or (recurrence and f"every {recurrence.get('frequency', '').lower()}")
+    return f" ({when})" if when else ""

@@ -1,0 +1,103 @@
+"""What the networks and their security groups, as they are, do to each of Dask's flows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+
+from amldask.checks.verdict import Unknown
+from amldask.errors import AmlDaskError
+from amldask.network.names import network_of, short
+from amldask.network.placement import duty
+from amldask.network.plan import NO_SUBNET, machines
+from amldask.network.rules import Ports, dask_rules, kind_of, table
+from amldask.network.survey import Compute, Survey
+from amldask.network.traffic import Rule, Traffic, first_against, group_rules
+
+#: The rules that `doctor` has a line for. SSH is not Dask's business.
+FLOWS = tuple(rule["name"] for rule in table()["rules"] if rule["name"] != "ssh")
+
+
+def check_one_network(survey: Survey, pool: Compute, instances: list[Compute]) -> str:
+    for compute in (pool, *instances):
+        if not compute.subnet:
+            raise AmlDaskError(f"{compute.name} has no subnet. {NO_SUBNET}")
+    here = network_of(pool.subnet)
+    peers = {peering["remoteVirtualNetwork"]["id"].lower() for peering in survey.peerings(pool.subnet)}
+    for instance in instances:
+        if (there := network_of(instance.subnet)) not in {here, *peers}:
+            raise AmlDaskError(
+                f"{pool.name} is in {short(here)} and {instance.name} in {short(there)}, "
+                "which are not peered. Peer them, or create the cluster again beside the instance."
+            )
+    return f"{pool.name} shares a network or a peering with {', '.join(each.name for each in instances)}."
+
+
+def check_flow(
+    kind: str, survey: Survey, pool: Compute, instances: list[Compute], ports: Ports, host: str | None
+) -> str:
+    """Follows the flow out of each source's subnet and into each destination's."""
+    entry = next(rule for rule in table()["rules"] if rule["name"] == kind)
+    allowed = entry["access"] == "Allow"
+    clusters = [compute for compute in survey.computes if compute.is_cluster and compute.subnet]
+    ends: dict[str, list[Compute]] = {
+        "instances": instances,
+        "clusters": clusters if entry["from"] == entry["to"] else [pool],
+        "public": [compute for compute in (pool, *instances) if compute.public],
+    }
+    if entry["to"] == "public" and not ends["public"]:
+        return "Not needed: no public IPs."
+    origins: list[Compute | None] = [*ends[entry["from"]]] if entry["from"] in ends else [None]
+    if entry["from"] == "instances" and host and not instances:
+        origins = [None]
+    checked = False
+    for source, target in product(origins, ends[entry["to"]]):
+        if entry["from"] == entry["to"] and pool not in (source, target):
+            continue
+        sources = machines(survey, [source]) if source else machines(survey, [], host)
+        for rule in dask_rules(survey.workspace_id, sources, machines(survey, [target]), ports):
+            if kind_of(rule["name"], survey.workspace_id) == kind:
+                checked = True
+                flow = Rule.parse(rule, survey.reach([]))
+                what = f"TCP {','.join(rule['properties']['destinationPortRanges'])} to {target.name}"
+                if allowed:
+                    _check_open(survey, flow.traffic, source, target, what)
+                else:
+                    _check_closed(survey, flow, target, ports, host, what)
+    if not checked:
+        raise Unknown(
+            "A machine at one end has no known address. Start the ComputeInstance, or see same-network."
+        )
+    return "Open." if allowed else "Closed to all but the machines of Dask."
+
+
+def _groups(survey: Survey, compute: Compute | None) -> Iterator[tuple[str, list[Rule]]]:
+    if compute and (group_id := survey.group_of(compute.subnet)):
+        yield short(group_id), group_rules(survey.groups[group_id.lower()], survey.reach([compute.subnet]))
+
+
+def _check_open(survey: Survey, traffic: Traffic, source: Compute | None, target: Compute, what: str) -> None:
+    for end, inbound in ((source, False), (target, True)):
+        for group, rules in _groups(survey, end):
+            if obstacle := first_against(rules, [traffic], allowed=True, inbound=inbound):
+                origin = f" from {source.name}" if source else ""
+                fix = "Run `amldask deploy-network`." if inbound else "Allow it outbound, ahead of that rule."
+                raise AmlDaskError(f"{what}{origin} is blocked by {obstacle} of {group}. {fix}")
+
+
+def _check_closed(
+    survey: Survey, deny: Rule, target: Compute, ports: Ports, host: str | None, what: str
+) -> None:
+    if not survey.group_of(target.subnet):
+        raise AmlDaskError(f"{what} is open: its subnet has no security group. Run `amldask deploy-network`.")
+    everyone = machines(survey, survey.computes, host)
+    wanted = [
+        Rule.parse(rule, survey.reach([]))
+        for rule in dask_rules(survey.workspace_id, everyone, everyone, ports)
+    ]
+    for group, rules in _groups(survey, target):
+        others = [rule for rule in rules if not kind_of(rule.name, survey.workspace_id)]
+        if obstacle := first_against(rules, duty(deny, wanted + others), allowed=False):
+            raise AmlDaskError(
+                f"{what} is open to others by {obstacle} of {group}. Run `amldask deploy-network`."
+            )

@@ -1,0 +1,99 @@
+"""Whether the identities of the pool, the ComputeInstance and the caller have enough rights, and no more."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from amldask.checks.verdict import Unknown
+from amldask.errors import AmlDaskError
+from amldask.network import roles
+from amldask.network.arm import Arm, Json
+from amldask.network.names import Place, short
+from amldask.network.survey import Compute
+
+PULL = "Microsoft.ContainerRegistry/registries/pull/read"
+SECRET_ACTIONS = {
+    "get": "Microsoft.KeyVault/vaults/secrets/getSecret/action",
+    "set": "Microsoft.KeyVault/vaults/secrets/setSecret/action",
+    "delete": "Microsoft.KeyVault/vaults/secrets/delete",
+}
+
+
+def check_image_pull(arm: Arm, workspace: Json, pool: Compute) -> str:
+    registry_id = workspace["properties"].get("containerRegistry")
+    if not registry_id:
+        return "The workspace has no registry yet. Azure ML makes one at the first image build."
+    registry = short(registry_id)
+    if arm.get(registry_id)["properties"].get("adminUserEnabled"):
+        return f"Nodes pull as the admin user of {registry}."
+    if not pool.principals:
+        raise AmlDaskError(
+            f"{pool.name} has no managed identity and {registry} no admin user, so nodes cannot pull images. "
+            "Give the cluster a system-assigned identity, with AcrPull on the registry."
+        )
+    if not any(roles.permits(roles.permissions_of(arm, each, registry_id), PULL) for each in pool.principals):
+        raise AmlDaskError(
+            f"The identity of {pool.name} may not pull from {registry}. Run: az role assignment create "
+            f"--assignee {pool.principals[0]} --role AcrPull --scope {registry_id}"
+        )
+    return f"The identity of {pool.name} pulls from {registry}."
+
+
+def check_vault(arm: Arm, workspace: Json, pool: Compute, caller: str, tls: bool) -> str:
+    vault = arm.get(workspace["properties"]["keyVault"])
+    problems = " ".join(_vault_problems(arm, vault, pool, caller))
+    if problems and tls:
+        raise AmlDaskError(problems)
+    if problems:
+        return f"Not needed while tls is off. Before turning it on: {problems}"
+    return f"You can keep TLS keys in {vault['name']}, and {pool.name} can get them."
+
+
+def _vault_problems(arm: Arm, vault: Json, pool: Compute, caller: str) -> Iterator[str]:
+    fields, name = vault["properties"], vault["name"]
+    uses_roles = fields.get("enableRbacAuthorization")
+
+    def may(principal: str, *verbs: str) -> bool:
+        if uses_roles:
+            if principal == caller:
+                permissions = roles.caller_permissions(arm, vault["id"])
+            else:
+                permissions = roles.permissions_of(arm, principal, vault["id"])
+            return all(roles.permits(permissions, SECRET_ACTIONS[verb], data=True) for verb in verbs)
+        if not principal:
+            raise Unknown(
+                "The sign-in does not say who you are, so the vault's access policies cannot be checked."
+            )
+        policies = [each for each in fields.get("accessPolicies") or [] if each["objectId"] == principal]
+        granted = {verb.lower() for each in policies for verb in each["permissions"].get("secrets") or []}
+        return "all" in granted or granted >= set(verbs)
+
+    def grant(principal: str, role: str, verbs: str) -> str:
+        if uses_roles:
+            return f"Give {principal} the role {role} on the vault."
+        return f"Unless a group has that right, add {verbs} on secrets to the access policy of {principal}."
+
+    if not may(caller, "set", "delete"):
+        fix = grant(caller, "Key Vault Secrets Officer", "set and delete")
+        yield f"You may not set and delete secrets in {name}. {fix}"
+    if not pool.principals:
+        yield f"{pool.name} has no managed identity to get secrets with. Give it one."
+    elif not any(may(principal, "get") for principal in pool.principals):
+        fix = grant(pool.principals[0], "Key Vault Secrets User", "get")
+        yield f"{pool.name} may not get secrets from {name}. {fix}"
+
+
+def check_login_role(arm: Arm, workspace: Json, instances: list[Compute]) -> str:
+    scope = Place.of(workspace["id"]).scope
+    for instance in instances:
+        for principal in instance.principals:
+            for role in roles.roles_of(arm, principal, scope):
+                if any("*" in entry["actions"] for entry in role["permissions"]):
+                    raise AmlDaskError(
+                        f"{instance.name} is {role['roleName']} on the resource group, and whoever reaches "
+                        "its scheduler runs code with that role. Deploy with leastPrivilege, or give it "
+                        "AzureML Data Scientist on the workspace; then run: "
+                        f"az role assignment delete --assignee {principal} "
+                        f'--role "{role["roleName"]}" --scope {scope}'
+                    )
+    return "No scheduler runs as Contributor or Owner of the resource group."

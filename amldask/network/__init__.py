@@ -1,0 +1,1 @@
+"""The infrastructure around a workspace: read it, compare it with what Dask needs, deploy and remove."""
