@@ -1,0 +1,181 @@
+import pytest
+
+from amldask.backends.azure.access import Access
+from amldask.network.apply import converge
+from amldask.network.arm import Arm
+from amldask.network.plan import Plan, plan_rules
+from amldask.network.rules import table
+from amldask.network.survey import read_survey
+from amldask.settings import Workspace
+from tests.infra.scenery import OURS, PREFIX, add_rule, add_subnet, change_subnet, guard, rule, writes
+from tests.standin import network, resources
+from tests.standin.server import GROUP, GROUP_ID, SUBSCRIPTION, WORKSPACE, WORKSPACE_ID
+from tests.standin.workspace import SUBNET_ID, VAULT_ID, VNET_ID, cluster
+
+REGISTRY = f"{GROUP_ID}/providers/Microsoft.ContainerRegistry/registries/crscience"
+OPEN = {"workers-to-scheduler", "scheduler-to-workers", "workers-to-workers"}
+CLOSED = {"close-scheduler", "close-workers"}
+
+
+def open_ports(site):
+    arm = Arm(Access(Workspace(SUBSCRIPTION, GROUP, WORKSPACE)))
+    converge(arm, plan_rules(read_survey(arm, WORKSPACE_ID), table()["ports"]), Plan, lambda line: None)
+
+
+@pytest.fixture
+def healthy(site):
+    resources.put(site, REGISTRY, {"properties": {"adminUserEnabled": False}})
+    site.workspace["properties"]["containerRegistry"] = REGISTRY
+    resources.assign(site, GROUP_ID, "cpu-identity", "acrPull")
+    resources.assign(site, WORKSPACE_ID, "login-identity", "dataScientist")
+    site.vault["properties"]["accessPolicies"] = [
+        {"objectId": "login-identity", "permissions": {"secrets": ["Get", "Set", "Delete"]}},
+        {"objectId": "cpu-identity", "permissions": {"secrets": ["get"]}},
+    ]
+    open_ports(site)
+    site.requests.clear()
+    return site
+
+
+def results(task, *flags, of="fail"):
+    done = task("doctor", "--json", *flags, code=None)
+    return {check["name"]: check["detail"] for check in done.json["checks"] if check["result"] == of}
+
+
+def fields(site, name):
+    return site.computes[name]["properties"]["properties"]
+
+
+def test_a_healthy_workspace_passes_every_line_and_nothing_is_written(healthy, cli):
+    lines = cli("doctor", "--tls").stdout.splitlines()[1:]
+    assert len(lines) == 20 and {line.split()[1] for line in lines} == {"pass"}
+    assert writes(healthy) == []
+
+
+def test_the_local_backend_has_nothing_to_fail(task):
+    assert task("doctor", "--json").json["backend"] == "local"
+
+
+def test_a_failed_sign_in_or_a_wrong_workspace_is_the_only_failure(site, task):
+    wrong = ("--subscription", SUBSCRIPTION, "--resource-group", GROUP, "--workspace", "typo")
+    assert list(results(task, *wrong)) == ["workspace"]
+    site.signed_out = True
+    assert "az login" in task("doctor", code=1).out and list(results(task)) == ["sign-in"]
+
+
+def test_each_fault_fails_its_own_line_with_a_fix(healthy, task):
+    site = healthy
+    site.permissions[WORKSPACE_ID] = {"actions": ["*/read"]}
+    site.workspace["properties"]["managedNetwork"] = {"isolationMode": "AllowOnlyApprovedOutbound"}
+    site.quota["standardFSv2Family"] = [20, 14]
+    site.addresses_used[SUBNET_ID] = 249
+    site.computes["cpu"]["identity"]["principalId"] = "stranger"
+    resources.assign(site, GROUP_ID, "login-identity", "contributor")
+    fields(site, "login")["idleTimeBeforeShutdown"] = "PT60M"
+    nightly = {"action": "Stop", "status": "Enabled", "cron": {"expression": "0 19 * * *"}}
+    fields(site, "login")["schedules"] = {
+        "computeStartStop": [{"action": "Start", "status": "Enabled"}, nightly]
+    }
+    failed = results(task, "--nodes", 9, "--tls")
+    expected = {
+        "submit-role": "AzureML Data Scientist",
+        "managed-network": "your own network",
+        "max-nodes": "allows 8 nodes, not 9",
+        "quota": "room for 3 more",
+        "subnet-addresses": "2 free addresses",
+        "image-pull": "--assignee stranger --role AcrPull",
+        "key-vault": "cpu may not get secrets",
+        "login-role": "login is Contributor",
+        "idle-shutdown": "PT60M",
+        "stop-schedule": "0 19 * * *",
+    }
+    assert failed.keys() == expected.keys()
+    assert not {name: failed[name] for name, words in expected.items() if words not in failed[name]}
+
+    fields(site, "cpu")["currentNodeCount"], nightly["status"] = 6, "Disabled"
+    relieved = failed.keys() - results(task, "--nodes", 8).keys()
+    assert relieved == {"max-nodes", "quota", "subnet-addresses", "key-vault", "stop-schedule"}
+
+
+def test_a_missing_pool_fails_once(healthy, task):
+    failed = results(task, "--pool", "cpus")
+    assert list(failed) == ["pool"] and "Did you mean 'cpu'?" in failed["pool"]
+
+
+def test_a_pool_with_no_subnet_or_identity(healthy, task):
+    healthy.computes["cpu"] = cluster("cpu", subnet=None) | {"identity": None}
+    assert results(task).keys() == {"same-network", "image-pull"}
+
+
+def test_a_pool_in_another_network_needs_a_peering(healthy, task):
+    far = network.add_network(healthy, VNET_ID + "2", "10.7.0.0/16")
+    healthy.computes["cpu"] = cluster("cpu", subnet=add_subnet(healthy, "nodes", "10.7.0.0/24", far["id"]))
+    open_ports(healthy)
+    assert "not peered" in results(task)["same-network"]
+    for here, there in ((far, resources.get(healthy, VNET_ID)), (resources.get(healthy, VNET_ID), far)):
+        peering = {"peeringState": "Connected", "remoteVirtualNetwork": {"id": there["id"]}}
+        peering["remoteAddressSpace"] = there["properties"]["addressSpace"]
+        here["properties"]["virtualNetworkPeerings"] = [{"properties": peering}]
+    assert results(task) == {}
+
+
+@pytest.mark.parametrize(
+    ("added", "failing"),
+    [
+        (
+            rule("x", 999, "Deny", "VirtualNetwork", ports=["22", "30100-30200"]),
+            OPEN - {"workers-to-scheduler"},
+        ),
+        (
+            rule("x", 999, "Deny", ["10.9.0.0/16", "10.0.1.128/25"], "10.0.1.4", "8795"),
+            {"workers-to-scheduler"},
+        ),
+        (rule("x", 999, "Deny", "Internet"), {"management"}),
+        (rule("x", 999, "Deny", protocol="Udp"), set()),
+        (rule("x", 1050, "Deny"), set()),
+        (rule("x", 1050, "Allow", "10.0.9.0/24", ports="8787"), {"close-scheduler"}),
+        (rule("x", 4000, "Deny", destination="VirtualNetwork", direction="Outbound"), OPEN),
+    ],
+)
+def test_the_verdict_on_each_flow_names_the_rule(healthy, task, added, failing):
+    add_rule(healthy, OURS, added)
+    failed = results(task)
+    assert failed.keys() == failing and all("rule x (" in detail for detail in failed.values())
+
+
+def test_default_rules_and_no_group_leave_dask_open_to_all(healthy, task):
+    del healthy.resources[f"{OURS}/securityRules/{PREFIX}workers-to-workers".lower()]
+    assert f"{PREFIX}close-workers" in results(task)["workers-to-workers"]
+    guard(healthy)
+    failed = results(task)
+    assert failed.keys() == CLOSED | {"management"}
+    assert "AllowVnetInBound" in failed["close-workers"] and "DenyAllInBound" in failed["management"]
+    change_subnet(healthy, SUBNET_ID, networkSecurityGroup=None)
+    assert results(task).keys() == CLOSED
+
+
+def test_a_vault_that_uses_roles(healthy, task):
+    healthy.vault["properties"]["enableRbacAuthorization"] = True
+    healthy.permissions[VAULT_ID] = resources.ROLES["contributor"]
+    detail = results(task, "--tls")["key-vault"]
+    assert "Key Vault Secrets Officer" in detail and "Key Vault Secrets User" in detail
+    healthy.permissions[VAULT_ID] = {"actions": ["*/read"], "dataActions": [f"{resources.SECRETS}/*"]}
+    resources.assign(healthy, VAULT_ID, "cpu-identity", "keyVaultSecretsUser")
+    assert results(task, "--tls") == {}
+
+
+def test_what_a_role_hides_is_unknown_and_no_failure(healthy, task):
+    healthy.permissions = {"": {"actions": []}, WORKSPACE_ID: resources.ROLES["dataScientist"]}
+    healthy.subscription_readable = False
+    healthy.fail("GET", "/vaults/", 403, times=9)
+    hidden = {
+        "quota",
+        "subnet-addresses",
+        "same-network",
+        "management",
+        "image-pull",
+        "key-vault",
+        "login-role",
+    }
+    assert results(task, "--tls", of="unknown").keys() == hidden | OPEN | CLOSED
+    task("doctor")
