@@ -118,11 +118,7 @@ def deploy_network(
         confirm("Make these changes?", yes)
         steps = converge(arm, plan, make_plan, say)
         if not json:
-            print(
-                f"Removed the rules of {workspace.name}."
-                if remove
-                else f"{workspace.name} is ready for Dask."
-            )
+            print(f"The rules of {workspace.name} are {'removed' if remove else 'in place'}.")
     if json:
         _print_changes(workspace, applied, steps)
     return DRIFT if check and steps else 0
