@@ -40,7 +40,7 @@ CASES = {
 
 def refused(task, azure, *args):
     done = task(*args, code=1)
-    assert done.stdout == "" and done.stderr.count("Error: ") == 1 and "Traceback" not in done.stderr
+    assert done.stdout == "" and f"\n{done.stderr}".count("\nError: ") == 1 and "Traceback" not in done.stderr
     assert not azure.jobs and not own_processes()
     return done.stderr
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from amldask.backends.base import Backend, Job
@@ -103,6 +104,9 @@ class Watcher:
         told = self.report().job(job.name)  # The scheduler may have ended it a moment ago.
         reason, detail = (told.reason, told.detail) if told.reason else jobs.why_ended(self.backend, job)
         record.note_jobs(self.session, [job.name], lambda entry: entry.end(reason, detail))
+        with suppress(SchedulerError):
+            if self.link.managed:
+                self.link.ask("amldask_end", jobs=[job.name], reason=reason, detail=detail, final=True)
         self._failed[job.name] = self._message(job.name, reason, detail)
 
     def _message(self, name: str, reason: str, detail: str) -> str:

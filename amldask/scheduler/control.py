@@ -89,7 +89,7 @@ class Control:
     async def end(self, jobs: list[str], reason: Reason, detail: str, final: bool = False) -> None:
         """Stops the nodes without moving anything. `final` says that the backend has ended them already."""
         named = [self.ledger.jobs[name] for name in jobs if name in self.ledger.jobs]
-        self.roster.end(named, reason, detail)
         for job in named:
             job.final = job.final or final
+        self.roster.end(named, reason, detail)
         await self.steward.settle()

@@ -32,7 +32,7 @@ def in_shuffles(scheduler: SessionScheduler) -> set[str]:
     return {
         address
         for each in shuffles.values()
-        for address in (*each.participating_workers, *each.worker_for.values())
+        for address in (*each.participating_workers, *each.run_spec.worker_for.values())
     }
 
 

@@ -1,0 +1,206 @@
+"""Pools that scale with the work, against the real scheduler and the stand-in."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from amldask import connect
+from tests.support import ROOT, until, workers_of, write
+
+
+def decisions(client):
+    return [event["decision"] for _, event in client.get_events("amldask")]
+
+
+def gate():
+    """A task that runs until the file `go` exists, and notes each start."""
+    here = Path.cwd()
+
+    def held(name):
+        with open(here / "starts", "a") as file:
+            file.write(f"{name}\n")
+        while not (here / "go").exists():
+            time.sleep(0.05)
+        return name
+
+    return held
+
+
+def starts():
+    return Path("starts").read_text().split() if Path("starts").exists() else []
+
+
+def test_a_reduction_grows_to_two_nodes_and_back_losing_nothing(azure):
+    azure.queue_delay = 2
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples" / "reduction.py"], capture_output=True, text=True
+    )
+    assert done.stdout.splitlines() == [
+        "Sum: 499500; the leaves add up to 499500.",
+        "Nodes: 1 -> 2 -> 1.",
+        "Tasks: 999, of which 0 ran twice.",
+    ], done.stderr
+    assert len(azure.jobs) == 2 and azure.live_jobs() == []
+
+
+def test_queued_nodes_count_as_coming_and_are_not_cancelled(azure, task):
+    azure.hold = True
+    task(
+        "pool-up",
+        "--min-nodes",
+        0,
+        "--max-nodes",
+        100,
+        "--nworkers",
+        4,
+        "--nthreads",
+        1,
+        "--budget",
+        "500node-hours",
+    )
+    assert task.json("status")["sessions"][0]["pools"][0]["max_nodes"] == 8
+    task("pool-up", "--min-nodes", 1, "--max-nodes", 2, "--no-wait")
+    with connect() as client:
+        futures = client.map(lambda n: n, range(500))
+        until(lambda: len(azure.jobs) == 2)
+        time.sleep(5)
+        assert [(job.status, job.count) for job in azure.jobs.values()] == [("Queued", 1)] * 2
+        assert all(reason.startswith("Buying") for reason in decisions(client)) and futures
+    assert len(task.json("down")["ended"]) == 2
+
+
+def test_gpu_tasks_wake_only_the_gpu_pool_and_the_idle_limit_drops_it_to_zero(azure, task):
+    azure.node_variables["CUDA_VISIBLE_DEVICES"] = "0"
+    task("pool-up", "--pool", "gpu", "--max-nodes", 2)
+    write("amldask.yaml", "pools: {cpu: {gpu: false}}")
+    task("pool-up", "--pool", "cpu", "--max-nodes", 2, "--nworkers", 1)
+    assert not azure.jobs
+    with connect() as client:
+        assert client.submit(lambda: 1, resources={"GPU": 1}).result() == 1
+        assert [job.cluster for job in azure.jobs.values()] == ["gpu"]
+
+        task("pool-up", "--pool", "cpu", "--min-nodes", 1, "--max-nodes", 2, "--idle-timeout", 2)
+        until(lambda: not azure.live_jobs())
+        time.sleep(2)
+        assert len(azure.jobs) == 2
+        assert client.submit(lambda: 2).result() == 2
+        assert [job.cluster for job in azure.jobs.values()] == ["gpu", "cpu", "cpu"]
+
+
+def test_each_eviction_gets_one_replacement_and_fails_no_task(azure, task, monkeypatch):
+    monkeypatch.setenv("DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES", "0")
+    task("pool-up", "--min-nodes", 1, "--max-nodes", 1, "--nworkers", 2, "--nthreads", 1)
+    with connect() as client:
+        future = client.submit(gate(), "task")
+
+        def evict(number):
+            until(lambda: len(starts()) >= number)
+            until(lambda: task.json("status")["sessions"][0]["pools"][0]["state"] == "running")
+            list(azure.jobs.values())[-1].evict()
+            until(lambda: len(azure.jobs) > number)
+
+        evict(1), evict(2), evict(3)
+        Path("go").touch()
+        assert future.result() == "task"
+    assert len(azure.jobs) == 4
+    assert [job["reason"] for job in task.json("status")["sessions"][0]["history"]] == ["eviction"] * 3
+
+
+def test_jobs_that_keep_crashing_stop_being_replaced(azure, task):
+    write(
+        "amldask.yaml",
+        """prologue: ['[ "$AMLDASK_NODE_ROLE" = scheduler ] || { echo no driver; exit 1; }']""",
+    )
+    task("pool-up", "--min-nodes", 1, "--max-nodes", 2, "--no-wait")
+    note = until(lambda: "".join(task.json("status")["sessions"][0]["notes"]))
+    assert "no longer replaced" in note and "no driver" in note
+    time.sleep(2)
+    assert len(azure.jobs) == 3
+
+
+def test_a_job_ended_by_the_budget_is_never_replaced(azure, task):
+    task("pool-up", "--min-nodes", 1, "--max-nodes", 2, "--nworkers", 1)
+    with connect() as client:
+        future = client.submit(gate(), "task")
+        task("scheduler-up", "--budget", "0.0001node-hours")
+        until(lambda: not azure.live_jobs())
+        time.sleep(3)
+        assert len(azure.jobs) == 1 and future.status == "pending"
+
+
+def test_it_buys_for_memory_and_keeps_a_node_whose_data_fits_nowhere_else(task):
+    task("pool-up", "--min-nodes", 1, "--max-nodes", 2, "--nworkers", 1, "--memory-limit", "10GB")
+
+    def heavy():
+        class Claims:
+            def __sizeof__(self):
+                return 4 * 10**9
+
+        return Claims()
+
+    with connect() as client:
+        client.run(
+            lambda dask_worker: setattr(dask_worker.data.fast, "n", 1e15)
+        )  # Nothing real is there to spill.
+        futures = [client.submit(heavy, pure=False) for _ in range(2)]
+        client.wait_for_workers(2)
+        assert any("memory" in reason for reason in decisions(client))
+        until(lambda: any("would not fit" in reason for reason in decisions(client)))
+        assert len(client.nthreads()) == 2 and all(future.status == "finished" for future in futures)
+
+
+def test_a_pool_in_a_shuffle_is_not_ended_until_the_shuffle_is_over(task):
+    import dask.dataframe as dd
+    import pandas as pd
+
+    for pool in ("a", "b"):
+        task("pool-up", "--pool", pool, "--nworkers", 1, "--nthreads", 2)
+    held, table = gate(), pd.DataFrame({"x": range(1000)})
+
+    def last_is_slow(part):
+        return held("slow") and part if part.x.iloc[-1] == 999 else part
+
+    with connect() as client:
+        frame = dd.from_pandas(table, npartitions=10).map_partitions(last_is_slow, meta=table.iloc[:0])
+        result = client.compute(frame.shuffle("x", shuffle_method="p2p", force=True).map_partitions(len))
+        until(
+            lambda: (
+                starts()
+                and client.run_on_scheduler(
+                    lambda dask_scheduler: bool(dask_scheduler.extensions["shuffle"].active_shuffles)
+                )
+            )
+        )
+        assert "taking part in a shuffle" in task("down", "--pool", "a", "--timeout", 1, code=1).stderr
+        ending = task.start("down", "--pool", "a")
+        Path("go").touch()
+        assert (result.result().sum(), ending.finish().returncode) == (1000, 0)
+        assert starts() == ["slow"] and workers_of(client, "-a-") == []
+
+
+@pytest.mark.parametrize("at_least, code", [(2, 0), (3, 1)])
+def test_at_least_takes_what_has_started_and_cancels_the_rest(azure, task, at_least, code):
+    taken = azure.add_job("someone-elses", status="Running")
+    taken.definition["resources"]["instanceCount"] = 6
+    until(lambda: taken.status == "Running")
+
+    done = task(
+        "pool-up",
+        "--nodes",
+        4,
+        "--at-least",
+        at_least,
+        "--nworkers",
+        1,
+        "--timeout",
+        20 if code == 0 else 1,
+        code=code,
+    )
+
+    ours = [job for job in azure.jobs.values() if job is not taken]
+    assert [job.count for job in ours] == [1] * 4
+    assert sum(job.status == "Running" for job in ours) == len(azure.live_jobs()) - 1 == (0 if code else 2)
+    assert ("was not ready" if code else "Got 2 of the 4 nodes") in done.stderr
