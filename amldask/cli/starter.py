@@ -10,6 +10,7 @@ from amldask.cli.declare import Flag, command
 from amldask.cli.output import say, write_output
 from amldask.errors import AmlDaskError
 from amldask.settings import Settings
+from amldask.settings.layers import config_file
 from amldask.settings.workspace import workspace_parts
 
 #: Every setting, in the order of the file, with a value that shows its form.
@@ -80,6 +81,9 @@ def init(settings: Settings, output: str | None) -> None:
     if output != "-" and Path(output).exists():
         raise AmlDaskError(f"{output} exists, and is left as it is. Use --output - to see every setting.")
     known = {"backend": "local"} if settings.backend == "local" else workspace_parts(settings)[0]
+    before = config_file()
     write_output(output, starter_text(known))
     if output != "-":
         say(f"Wrote {output}.")
+    if before and before != config_file():
+        say(f"Warning: only the nearest file is read, so {before} no longer applies here.")

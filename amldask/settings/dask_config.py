@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,6 +17,8 @@ SECTIONS = ("distributed", "array", "dataframe", "optimization", "tokenize", "ad
 LOCAL = re.compile(
     r"distributed\.(comm\.(tls|require-encryption|default-scheme)|scheduler\.(dashboard\.tls|contact-address))"
 )
+#: Under these the keys are the user's own names, in which _ and - differ.
+NAMES = ("environ", "pre-spawn-environ", "resources", "default-task-durations")
 
 
 def shared_dask_config() -> dict[str, Any]:
@@ -44,9 +47,12 @@ def _leaves(table: Any, above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str
         yield above, table
         return
     for key, value in table.items():
-        # Dask takes worker_ttl for worker-ttl, and lowers the names of variables that come through DASK_*.
-        variable = above[-1:] in (("environ",), ("pre-spawn-environ",))
-        name = str(key).upper().replace("-", "_") if variable and str(key).islower() else str(key)
-        yield from _leaves(
-            value, (*above, name if variable or "logging" in above else name.replace("_", "-"))
-        )
+        yield from _leaves(value, (*above, _spelling(str(key), above)))
+
+
+def _spelling(key: str, above: tuple[str, ...]) -> str:
+    """Dask takes worker_ttl for worker-ttl, and lowers the names that come through DASK_* variables."""
+    if above and above[-1] in NAMES:
+        written = (name.rpartition("__")[2] for name in os.environ if name.startswith("DASK_DISTRIBUTED__"))
+        return next((name for name in written if name.lower() == key), key)
+    return key if "logging" in above else key.replace("_", "-")

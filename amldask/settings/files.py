@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from amldask.errors import AmlDaskError
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 #: Counted after aliases are expanded.
-MAX_VALUES = 20_000
+MAX_VALUES, MAX_CHARACTERS = 20_000, 4 * MAX_BYTES
 
 MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -24,7 +24,10 @@ MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-JSON_STRING = r'"(?:[^"\\\n]|\\.)*"'
+#: One that is never closed matches too, or the search would start again at each quote inside it.
+JSON_STRING = r'"(?:[^"\\\n]|\\.)*"?'
+#: Text from a web page has these where YAML needs spaces, and YAML takes them for part of a key.
+FALSE_SPACE = re.compile(r"(?m)^ *(?:(?:-|[\w-]+:) *)?[\xa0\u2000-\u200b\u202f\u3000](?!\s*(?:#|$))")
 
 
 class Table(dict[str, Any]):
@@ -61,16 +64,22 @@ def read_yaml(path: Path) -> Any:
 
 def parse_yaml(text: str, source: str) -> Any:
     """Tables, lists, strings and None. Scalars stay text, so `30:10`, `off` and `3.10` mean what they say."""
+    if found := FALSE_SPACE.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise AmlDaskError(f"{source}, line {line}: a no-break or other special space. Type a plain one.")
     try:
         depth = 0
         for event in yaml.parse(text, yaml.SafeLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            line = getattr(event.start_mark, "line", 0) + 1
             if depth > MAX_DEPTH:
-                raise _too_deep(source, text.count("\n", 0, getattr(event.start_mark, "index", 0)) + 1)
+                raise _too_deep(source, line)
+            if getattr(event, "tag", None) not in (None, "tag:yaml.org,2002:str"):
+                raise AmlDaskError(f"{source}, line {line}: YAML takes ! for a tag. Put the value in quotes.")
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        fix = "Indent with spaces." if "\\t" in str(error.problem) else "Check its indentation and quotes."
+        fix = "Use spaces, not tabs." if "\\t" in str(error.problem) else "Check its indentation and quotes."
         raise AmlDaskError(f"{source}, line {line}: not valid YAML ({error.problem}). {fix}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
@@ -85,13 +94,15 @@ def _too_deep(source: str, line: int) -> AmlDaskError:
 class _Expander:
     def __init__(self, source: str) -> None:
         self.source = source
-        self.values = 0
+        self.values = self.characters = 0
 
     def expand(self, node: yaml.Node, depth: int) -> Any:
         self.values += 1
-        if self.values > MAX_VALUES:
+        self.characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if self.values > MAX_VALUES or self.characters > MAX_CHARACTERS:
             raise AmlDaskError(
-                f"{self.source} expands to more than {MAX_VALUES:,} values. Use fewer aliases."
+                f"{self.source} expands to more than {MAX_VALUES:,} values or {MAX_CHARACTERS // 2**20} MiB. "
+                "Use fewer aliases."
             )
         if depth > MAX_DEPTH:
             raise _too_deep(self.source, node.start_mark.line + 1)
@@ -105,7 +116,7 @@ class _Expander:
             if key.tag.endswith(":merge"):
                 merged += [(line, base) for base in (value if isinstance(value, list) else [value])]
             elif not isinstance(key, yaml.ScalarNode):
-                raise AmlDaskError(f"{self.source}, line {line}: a key must be a plain word.")
+                raise AmlDaskError(f"{self.source}, line {line}: a key must be a word. Put text in quotes.")
             elif key.value in table:
                 raise repeated(self.source, key.value, line, table.lines[key.value])
             else:
@@ -113,7 +124,7 @@ class _Expander:
         for line, base in merged:
             if not isinstance(base, Table):
                 raise AmlDaskError(f"{self.source}, line {line}: << merges mappings only.")
-            for name in base.keys() - table.keys():
+            for name in [name for name in base if name not in table]:
                 table[name], table.lines[name] = base[name], base.lines[name]
         return table
 
@@ -153,16 +164,18 @@ def read_json(path: Path, same: Callable[[str], str] = str) -> dict[str, Any]:
         raise AmlDaskError(
             f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Correct it."
         ) from None
+    except ValueError:
+        raise AmlDaskError(f"{path}: a number has too many digits. Put it in quotes.") from None
     if not isinstance(document, dict):
         raise AmlDaskError(f"{path}, line 1: expected an object in braces. Correct it.")
     return document
 
 
-def nearest(*names: str) -> Path | None:
-    """The first of these files in the current folder or any above it."""
+def upward(*names: str) -> Iterator[Path]:
+    """The files of these names in the current folder and those above it, nearest first."""
     folder = Path.cwd()
     places = (place / name for place in (folder, *folder.parents) for name in names)
-    return next((path for path in places if _is_file(path)), None)
+    return filter(_is_file, places)
 
 
 def _is_file(path: Path) -> bool:

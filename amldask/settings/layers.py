@@ -19,6 +19,8 @@ NOT_SETTINGS = re.compile(r"AMLDASK_(HOME|CONFIG|NODE_.+)")
 #: Keys whose entries add up over the layers, where any other is replaced.
 ADDITIVE = ("env", "tags", "mounts", "pip")
 STRUCTURED = (*ADDITIVE, "limits", "prologue", "resources")
+#: A prologue that starts so is a shell test or group, not a YAML list.
+SHELL_BRACKETS = ("[ ", "[[", "{")
 
 
 class Entry(NamedTuple):
@@ -34,7 +36,7 @@ def load_settings(**given: Any) -> Settings:
     """Settings for the chosen pool. Highest first: `given`, environment, the pool's section, the file."""
     top, sections = _file_layers()
     here = Path.cwd()
-    flags = _checked({k: Entry(v, flag(k)) for k, v in given.items() if v is not None}, here)
+    flags = _checked({key: Entry(value, flag(key)) for key, value in given.items()}, here)
     file, variables = _checked(top, config_folder()), _checked(_environment_layer(), here)
     pools = {name.lower(): _checked(layer, config_folder()) for name, layer in sections.items()}
     pool = {**file, **variables, **flags}.get("pool", Settings.model_fields["pool"].default)
@@ -56,12 +58,16 @@ def flag(key: str) -> str:
 
 def config_file() -> Path | None:
     named = os.environ.get(PREFIX + "CONFIG")
-    return Path(named).expanduser().absolute() if named else files.nearest("amldask.yaml")
+    return _located(named, Path.cwd()) if named else next(files.upward("amldask.yaml", "amldask.yml"), None)
 
 
 def config_folder() -> Path:
     path = config_file()
     return path.parent if path else Path.cwd()
+
+
+def _located(path: str | Path, base: Path) -> Path:
+    return base / os.path.expanduser(path)
 
 
 def _combined(key: str, lower: Any, higher: Any) -> Any:
@@ -77,6 +83,7 @@ def _combined(key: str, lower: Any, higher: Any) -> Any:
 def _checked(layer: Layer, base: Path) -> dict[str, Any]:
     """The layer's parsed values, with paths taken from `base`."""
     _refuse_unknown(layer, Settings.model_fields)
+    layer = {key: entry for key, entry in layer.items() if entry.value is not None}
     try:
         parsed = Settings.model_validate({key: entry.value for key, entry in layer.items()})
     except ValidationError as error:
@@ -85,17 +92,18 @@ def _checked(layer: Layer, base: Path) -> dict[str, Any]:
         reason = problem["msg"].removeprefix("Value error, ")
         reason = re.sub(r"^Input should be a valid boolean.*", "give true or false", reason)
         reason = re.sub(r"^Input should be a valid dict.*", "give nodes and lifetime as a mapping", reason)
+        reason = re.sub(r"^Extra inputs.*", "its keys are nodes and lifetime", reason)
         reason = reason.replace("Input should be", "it must be")
         shown = f" {problem['input']!r:.80}" if Settings.model_fields[key].repr else ""
         raise AmlDaskError(f"{layer[key].origin}: cannot use the value{shown}: {reason}.") from None
     found = {key: getattr(parsed, key) for key in layer}
     for key in found.keys() & {"code", "templates_dir"}:
-        found[key] = base / found[key].expanduser()
+        found[key] = _located(found[key], base)
     if is_conda_file(found.get("environment")):
-        found["environment"] = str(base / Path(found["environment"]).expanduser())
+        found["environment"] = str(_located(found["environment"], base))
     if "pip" in found:
         found["pip"] = tuple(
-            str(base / Path(item).expanduser()) if is_requirements_file(item) else item
+            str(_located(re.sub(r"^-r\s+", "", item), base)) if is_requirements_file(item) else item
             for item in found["pip"]
         )
     return found
@@ -112,7 +120,7 @@ def is_requirements_file(item: str) -> bool:
 def _refuse_unknown(layer: Layer, known: Iterable[str]) -> None:
     for key, entry in layer.items():
         if key not in known:
-            hint = suggestion(key, known) or " `amldask init --output -` lists the settings."
+            hint = suggestion(key, known) or f" Choose from: {', '.join(sorted(known))}."
             if key in Settings.model_fields:
                 hint = " It belongs at the top level."
             raise AmlDaskError(f"{entry.origin}: {key!r} is not a setting here.{hint}")
@@ -124,6 +132,7 @@ def _environment_layer() -> Layer:
         if name.startswith(PREFIX) and text and not NOT_SETTINGS.fullmatch(name):
             key = name.removeprefix(PREFIX).lower()
             structured = key in STRUCTURED and text.startswith(("[", "{"))
+            structured = structured and not (key == "prologue" and text.startswith(SHELL_BRACKETS))
             layer[key] = Entry(files.parse_yaml(text, name) if structured else text, name)
     return layer
 
@@ -142,6 +151,8 @@ def _file_layers() -> tuple[Layer, dict[str, Layer]]:
     _refuse_unknown(top, [*Settings.model_fields, "pools"])
     sections = {}
     for name, entry in _layer(pools.value, path, pools.origin, spelling=str.lower).items():
+        if name in PoolSettings.model_fields and not isinstance(entry.value, Mapping | None):
+            raise AmlDaskError(f"{entry.origin}: settings go under a pool's name. Indent it below one.")
         sections[name] = _layer(entry.value, path, entry.origin)
         _refuse_unknown(sections[name], PoolSettings.model_fields)
     return top, sections
@@ -165,6 +176,5 @@ def _layer(table: Any, path: Path, origin: str, spelling: Any = _key_spelling) -
         if key in lines:
             raise files.repeated(str(path), written, line, lines[key])
         lines[key] = line
-        if value is not None:
-            layer[key] = Entry(value, f"{path}, line {line}, {written}")
+        layer[key] = Entry(value, f"{path}, line {line}, {written}")
     return layer

@@ -20,6 +20,7 @@ Name = Annotated[str, PlainValidator(values.name)]
 Port = Annotated[int, PlainValidator(values.port)]
 Text = Annotated[str, PlainValidator(values.literal)]
 Lines = Annotated[tuple[str, ...], PlainValidator(values.lines)]
+Folder = Annotated[Path, BeforeValidator(values.literal)]
 Word = BeforeValidator(lambda value: str(value).strip().lower())
 
 
@@ -107,7 +108,7 @@ class Settings(PoolSettings):
         default_factory=login_name, description="Whose sessions these are (default: USER@HOST)."
     )
     limits: Limits = key(Limits.model_construct(), "Ceilings on a session's nodes and a pool's lifetime.")
-    templates_dir: Path | None = key(None, "A folder whose job.yaml.j2 or entrypoint.sh.j2 replaces ours.")
+    templates_dir: Folder | None = key(None, "A folder whose job.yaml.j2 or entrypoint.sh.j2 replaces ours.")
 
     session: Name | None = key(None, "The session's name (default: your only live one, or a new name).")
     scheduler: Annotated[str, PlainValidator(values.scheduler_address)] | None = key(
@@ -128,7 +129,9 @@ class Settings(PoolSettings):
     tls: bool = key(False, "Use mutual TLS, with a key made for this session.")
 
     pool: Name = key("cpu", "The pool: the name of an AmlCompute cluster (default: cpu).")
-    code: Path | None = key(None, "A folder of modules to make importable on the scheduler and all workers.")
+    code: Folder | None = key(
+        None, "A folder of modules to make importable on the scheduler and all workers."
+    )
 
     def given(self, name: str) -> bool:
         """Whether the user set this key, in any place."""

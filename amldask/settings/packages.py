@@ -14,7 +14,12 @@ from amldask.settings import files, values
 from amldask.settings.layers import is_requirements_file
 
 OPTION = re.compile(
-    r"(--index-url|--extra-index-url|--find-links|--trusted-host|--only-binary|-i|-f)[= ]+(\S+)"
+    r"(--index-url|--extra-index-url|--find-links|--trusted-host|--(?:only|no)-binary|-i|-f)[= ]+(\S+)"
+)
+SWITCHES = ("--pre", "--no-index", "--prefer-binary")
+#: What pip would look for on this machine. A name such as model.whl would also pass for a package's.
+LOCAL_FILE = re.compile(
+    r"(?i)(-e\s*|--editable[= ]+)?[./~].*|.*@\s*file:.*|[^@:]*\.(whl|tar\.gz|zip|yml|toml)"
 )
 INCLUDE = re.compile(r"(?:-r\s*|--requirement[= ]+)(.+)")
 CONDA_KEYS = ("name", "channels", "dependencies", "variables", "prefix")
@@ -38,8 +43,20 @@ def requirement_lines(items: Iterable[str]) -> list[str]:
         for origin, line in lines:
             name, text = _requirement(origin, line)
             grouped.setdefault(name, []).append(text)
-        chosen |= grouped
-    return [line for lines in chosen.values() for line in lines]
+        chosen |= {name: list(dict.fromkeys(texts)) for name, texts in grouped.items()}
+    return [line for lines in chosen.values() for line in (lines if lines[1:] else [_pinned(lines[0])])]
+
+
+def _pinned(line: str) -> str:
+    """A bare name gets the version that is installed here."""
+    from packaging.requirements import Requirement
+
+    if line.startswith("-"):
+        return line
+    wanted = Requirement(line)
+    if not wanted.specifier and not wanted.url and (version := installed_version(wanted.name)):
+        wanted.specifier &= f"=={version}"
+    return str(wanted)
 
 
 def _file_lines(path: Path, read: list[Path]) -> Iterator[tuple[str, str]]:
@@ -47,7 +64,7 @@ def _file_lines(path: Path, read: list[Path]) -> Iterator[tuple[str, str]]:
     if len(read) > MAX_INCLUDES:
         raise AmlDaskError(f"{read[0]} includes more than {MAX_INCLUDES} files, or itself. Flatten it.")
     pending = ""
-    for number, raw in enumerate(files.read_text(path).split("\n"), 1):
+    for number, raw in enumerate([*files.read_text(path).split("\n"), ""], 1):
         line = (pending + re.sub(r"(^|\s)#.*", "", raw)).strip()
         pending = line[:-1] if line.endswith("\\") else ""
         if included := INCLUDE.fullmatch(line):
@@ -62,22 +79,27 @@ def _requirement(origin: str, line: str) -> tuple[str, str]:
 
     try:
         values.literal(line)
+    except ValueError as error:
+        raise AmlDaskError(f"{origin}: cannot use {line!r:.80}: {error}.") from None
+    try:
         if option := OPTION.fullmatch(line):
             return line, f"{option[1]} {option[2]}"
-        if line == "--pre":
+        if line in SWITCHES:
             return line, line
         wanted = Requirement(line)
-        if (wanted.url or "").startswith("file:"):
-            raise ValueError
     except ValueError:
-        raise AmlDaskError(
-            f"{origin}: nodes cannot install {line!r:.80}. Give a requirement such as scipy==1.14, "
-            "without hashes; for your own modules use --code."
-        ) from None
+        raise _uninstallable(origin, line) from None
+    if LOCAL_FILE.fullmatch(line) or (line.endswith(".yaml") and Path(line).is_file()):
+        raise _uninstallable(origin, line)
     wanted.name = canonicalize_name(wanted.name)
-    if not wanted.specifier and not wanted.url and (version := installed_version(wanted.name)):
-        wanted.specifier &= f"=={version}"
     return wanted.name, str(wanted)
+
+
+def _uninstallable(origin: str, line: str) -> AmlDaskError:
+    return AmlDaskError(
+        f"{origin}: nodes cannot install {line!r:.80}. Give a requirement such as scipy==1.14 or NAME @ URL, "
+        "without hashes; for your own modules use --code, and for a conda file --environment."
+    )
 
 
 def read_conda_file(path: Path) -> dict[str, Any]:
@@ -99,12 +121,17 @@ def read_conda_file(path: Path) -> dict[str, Any]:
     if not isinstance(document.get("dependencies"), list):
         raise AmlDaskError(f"{where}: expected `dependencies:` with a list of packages.")
     document["dependencies"] = [_dependency(item, where, path) for item in document["dependencies"] if item]
+    for key, kind, form in (("channels", list, "a list"), ("variables", dict, "lines of `NAME: value`")):
+        if not isinstance(document.get(key) or kind(), kind):
+            raise AmlDaskError(f"{path}, line {lines[key]}: expected `{key}:` with {form} below it.")
     plain = {key: document[key] for key in CONDA_KEYS[:-1] if document.get(key)}
     return dict(json.loads(json.dumps(plain)))  # Plain dictionaries, in one order whatever the file's.
 
 
 def _dependency(item: Any, where: str, path: Path) -> Any:
     if isinstance(item, str):
+        if item.lower().startswith(("pip -", "pip:")) or " - " in item:
+            raise AmlDaskError(f"{where}: {item!r:.80} is not one package. Check the indentation and colons.")
         return item
     pip = {key.lower(): value for key, value in item.items()} if isinstance(item, dict) else {}
     if (
@@ -117,4 +144,7 @@ def _dependency(item: Any, where: str, path: Path) -> Any:
     for line in pip["pip"]:  # The image is built far from here, so included files travel inline.
         included = INCLUDE.fullmatch(line)
         lines += [text for _, text in _file_lines(path.parent / included[1], [])] if included else [line]
+    for line in lines:
+        if "://" not in line.replace("file://", "") and LOCAL_FILE.fullmatch(line):
+            raise _uninstallable(where, line)
     return {"pip": lines}

@@ -7,9 +7,11 @@ import math
 import re
 from collections.abc import Mapping
 from datetime import timedelta
+from itertools import permutations
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+NUMBER = r"(\d{1,15}(?:\.\d*)?|\.\d+)"
 SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 BYTES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12} | {
     "ki": 2**10,
@@ -38,10 +40,12 @@ def duration(value: Any) -> float | None:
     if is_off(value):
         return None
     text = str(value.total_seconds() if isinstance(value, timedelta) else value)
-    match = re.fullmatch(NUMBER + r"\s*([smhd]?)", text.strip().lower())
-    if not match or float(match[1]) == 0:
+    text = text.strip().lower()
+    valid = re.fullmatch(rf"{NUMBER}|({NUMBER}\s*[smhd]\s*)+", text)
+    parts = re.findall(NUMBER + r"\s*([smhd]?)", text) if valid else []
+    if not (seconds := sum(float(number) * SECONDS[unit] for number, unit in parts)):
         raise ValueError("give seconds above zero, a duration such as 90s, 30m, 8h or 2d, or off")
-    return float(match[1]) * SECONDS[match[2]]
+    return seconds
 
 
 def budget(value: Any) -> Budget | None:
@@ -146,7 +150,8 @@ def literal(value: Any) -> str:
 
 
 def lines(value: Any) -> tuple[str, ...]:
-    return tuple(map(literal, value if isinstance(value, list | tuple) else [value]))
+    items = value if isinstance(value, list | tuple) else [value]
+    return tuple(literal(item) for item in items if item is not None)
 
 
 def pairs(value: Any) -> dict[str, str]:
@@ -187,9 +192,14 @@ def tags(value: Any) -> dict[str, str]:
 
 def mounts(value: Any) -> dict[str, str]:
     found = pairs(value)
+    if len(found) > 40:
+        raise ValueError("give at most 40 mounts")
     for place in found:
         if not place.startswith("/") or not place.strip("/"):
             raise ValueError(f"{place!r} must be an absolute path on the node, such as /data")
+    for first, second in permutations(found, 2):
+        if PurePosixPath(second).is_relative_to(first):
+            raise ValueError(f"{second!r} lies in {first!r}, which is read-only; choose separate places")
     return {place.rstrip("/"): source for place, source in found.items()}
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from amldask.settings import files
 from amldask.settings.model import Settings
 
 PARTS = ("subscription", "resource_group", "workspace")
+AZUREML_FOLDERS = (".azureml", "aml_config")
 Source = tuple[str, dict[str, str]]
 
 
@@ -76,8 +78,10 @@ def _sources(settings: Settings) -> Iterator[Source]:
     yield "/".join(name for name in names if os.environ.get(name)), _parts(*map(os.environ.get, names))
     if amlhpc.exists():
         yield _amlhpc_profile(amlhpc, None)
-    if path := files.nearest("config.json", ".azureml/config.json", "aml_config/config.json"):
-        yield _azureml_config(path)
+    for path in files.upward("config.json", *(f"{folder}/config.json" for folder in AZUREML_FOLDERS)):
+        if parts := _azureml_config(path):
+            yield str(path), parts
+            return
 
 
 def _parts(*values: Any) -> dict[str, str]:
@@ -108,15 +112,19 @@ def _amlhpc_profile(path: Path, name: str | None) -> Source:
     return str(path), _parts(*map(_fields(profile).get, ("subscription", "resourcegroup", "workspace")))
 
 
-def _azureml_config(path: Path) -> Source:
+def _azureml_config(path: Path) -> dict[str, str]:
     """Many programs keep a config.json, so one that never mentions a workspace is passed over."""
+    certain = path.parent.name in AZUREML_FOLDERS
     try:
         config = _fields(files.read_json(path, _plain))
     except AmlDaskError:
-        with open(path, "rb") as file:
+        start = ""
+        with suppress(OSError), open(path, "rb") as file:
             start = _plain(file.read(files.MAX_BYTES).replace(b"\0", b"").decode("latin-1"))
-        if "workspacename" in start or "subscriptionid" in start:
+        if certain or "workspacename" in start or "subscriptionid" in start:
             raise
         config = {}
     parts = _parts(*map(config.get, ("subscriptionid", "resourcegroup", "workspacename")))
-    return str(path), parts if "workspace" in parts or len(parts) > 1 else {}
+    if certain and not parts:
+        raise AmlDaskError(f"{path}, line 1: it names no workspace. Download it again from the studio.")
+    return parts if certain or "workspace" in parts or len(parts) > 1 else {}
