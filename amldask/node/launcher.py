@@ -36,9 +36,9 @@ def dask_setup(worker):
         pathlib.Path("/proc/self/oom_score_adj").write_text("500")
 """
 # Dask's own defaults, which take effect only if they are set before the fork server starts.
-BEFORE_SPAWN = {"MALLOC_TRIM_THRESHOLD_": 65536, "PYTHONHASHSEED": 6640} | dict.fromkeys(
-    ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], 1
-)
+BEFORE_SPAWN = {"MALLOC_TRIM_THRESHOLD_": 65536, "PYTHONHASHSEED": 6640}
+# Not `|`: an image with Python 3.8 must get as far as saying that its version is wrong.
+BEFORE_SPAWN.update(OMP_NUM_THREADS=1, MKL_NUM_THREADS=1, OPENBLAS_NUM_THREADS=1)
 
 
 class Node:
@@ -64,14 +64,17 @@ class Node:
         spec = self.spec
         if self.deadline and self.booted >= self.deadline:
             raise Stop("The pool's lifetime is over.")
+        link_mounts(spec["mounts"])  # First, since pip may be told to find wheels there.
         self.warning = check_software(spec)
         self.scratch = make_scratch(spec["local_directory"], f"amldask-{self.job}-{self.rank}-")
-        link_mounts(spec["mounts"])
         if spec["gpu"] is not False:
             self.gpus = visible_gpus()
             self.gpus = self.gpus[self.rank % spec["share"] :: spec["share"]] or self.gpus
             if spec["gpu"] and not self.gpus:
                 raise Stop("The pool is set to use GPUs, but nvidia-smi shows none. Check the VM size.", 1)
+            if spec["gpu_expected"] and not self.gpus:
+                log(missing := "nvidia-smi shows no GPU, so workers offer none. `gpu: false` accepts that.")
+                self.warning = f"{self.warning} {missing}".strip()
         self.configure()
         from distributed import Security
 
@@ -165,6 +168,7 @@ class Node:
         resources = {
             f"pool-{spec['pool']}": layout.threads,
             **({"GPU": 1} if self.gpus else {}),
+            **dask.config.get("distributed.worker.resources", {}),
             **spec["resources"],
         }
         log(f"node {self.name} at {address}: {layout.processes} processes x {layout.threads} threads")

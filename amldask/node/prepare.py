@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from importlib import metadata
+from itertools import takewhile
 from typing import Any
 
 
@@ -45,28 +46,42 @@ def unmet(requirements: list[str]) -> dict[str, str]:
     return found
 
 
+def install(requirements: list[str], options: list[str]) -> bool:
+    log(f"installing {' '.join(requirements)}")
+    words = [word for option in options for word in option.split(None, 1)]
+    command = [sys.executable, "-m", "pip", "install", "--no-input", "--disable-pip-version-check", *words]
+    # Debian's Python refuses pip otherwise, to protect a system that here is a throwaway container.
+    code = subprocess.call(command + requirements, env={"PIP_BREAK_SYSTEM_PACKAGES": "1", **os.environ})
+    if site.ENABLE_USER_SITE and site.getusersitepackages() not in sys.path:
+        sys.path.insert(0, site.getusersitepackages())  # pip may have created it just now.
+    importlib.invalidate_caches()
+    return code == 0
+
+
 def check_software(spec: dict[str, Any]) -> str:
     """Stops if the node cannot work with its scheduler. Returns a warning about lesser differences."""
     wanted = spec["required"] + spec["advised"]
     python = f"{sys.version_info[0]}.{sys.version_info[1]}"
     wrong_python = spec["python"] not in (None, python)
     lacking = unmet(wanted)
-    if lacking and spec["install"] and not wrong_python:
-        log(f"installing {' '.join(lacking)}")
-        options = [word for option in spec["pip_options"] for word in option.split(None, 1)]
-        subprocess.run(
-            [sys.executable, "-m", "pip", "install", "--no-input", *options, *lacking], check=False
-        )
-        site.main()  # pip may have created the user's site-packages.
-        importlib.invalidate_caches()
+    if installing := bool(lacking and spec["install"] and not wrong_python):
+        needed = [text for text in lacking if text in spec["required"]]
+        # pip installs all or nothing, and an advised version that no index has must not cost the node.
+        if not install(list(lacking), spec["pip_options"]) and 0 < len(needed) < len(lacking):
+            install(needed, spec["pip_options"])
         lacking = unmet(wanted)
-    differences = [f"{text} (the node has {have})" for text, have in lacking.items()]
+    overruled = unmet(spec["overruled"])
+    differences = [f"{text} (the node has {have})" for text, have in {**lacking, **overruled}.items()]
     if wrong_python:
         differences.insert(0, f"Python {spec['python']} (the node has {python})")
     if not differences:
         return ""
     remedy = "Use an environment that matches, or leave out --environment to have one built."
-    if not wrong_python and not spec["install"]:
+    if not lacking and not wrong_python:
+        remedy = "Data may not pass between the two. Drop that version from --pip, or install it locally too."
+    elif installing:
+        remedy = "pip could not install that; `amldask logs --node 0` shows why. " + remedy
+    elif not wrong_python:
         remedy += " Or pass --install-at-boot."
     message = f"The session needs {', '.join(differences)}. {remedy}"
     if wrong_python or lacking.keys() & set(spec["required"]):
@@ -78,7 +93,7 @@ def check_software(spec: dict[str, Any]) -> str:
 def make_scratch(chosen: str | None, prefix: str) -> str:
     """This node's own folder. The job's working folder is on the large disk but may be read-only."""
     places = (
-        [chosen]
+        [os.path.abspath(os.path.expanduser(chosen))]
         if chosen
         else [os.environ.get("AZUREML_CR_EXECUTION_WORKING_DIR_PATH"), tempfile.gettempdir()]
     )
@@ -98,7 +113,9 @@ def link_mounts(mounts: dict[str, str | None]) -> None:
         source = folder or os.environ.get(f"AMLDASK_NODE_MOUNT_{index}", "")
         try:
             os.stat(source)
-            if os.path.exists(place) and not os.path.islink(place):
+            if os.path.exists(place):
+                if os.path.samefile(place, source):  # Local nodes share one machine.
+                    continue
                 raise Stop(f"Cannot mount data at {place}, which exists. Choose another place in mounts.", 1)
             os.makedirs(os.path.dirname(place), exist_ok=True)
             os.symlink(source, f"{place}.{os.getpid()}")
@@ -110,7 +127,8 @@ def link_mounts(mounts: dict[str, str | None]) -> None:
 def visible_gpus() -> list[str]:
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is not None:
-        return [item.strip() for item in listed.split(",") if item.strip() not in ("", "-1", "NoDevFiles")]
+        items = (item.strip() for item in listed.split(","))  # CUDA stops at the first that is no device.
+        return list(takewhile(lambda item: item.isdigit() or item.startswith(("GPU-", "MIG-")), items))
     try:
         query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
         return subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.split()

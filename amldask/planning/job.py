@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import secrets
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,6 +49,8 @@ class JobSpec:
     dask_config: dict[str, Any] = field(default_factory=dict)
     #: How many nodes share one machine, which is only so on the local backend.
     share: int | None = None
+    #: Whether the pool is thought to have GPUs, so that a node without any says so.
+    gpu: bool = False
 
     @property
     def pool(self) -> str:
@@ -64,7 +67,9 @@ class JobSpec:
     @property
     def inputs(self) -> dict[str, str]:
         mounts = [] if self.share else sorted(self.settings.mounts.items())
-        return {f"mount_{index}": source for index, (_, source) in enumerate(mounts)}
+        # The SDK would take an asset without a version for a local folder, and upload that.
+        sources = [re.sub(r"^azureml:[\w.-]+$", r"\g<0>@latest", source) for _, source in mounts]
+        return {f"mount_{index}": source for index, source in enumerate(sources)}
 
     @property
     def labels(self) -> dict[str, str]:
@@ -83,7 +88,7 @@ class JobSpec:
     @property
     def for_launcher(self) -> dict[str, Any]:
         settings = self.settings
-        copied = ("pool", "nworkers", "nthreads", "memory_limit", "resources", "gpu", "death_timeout")
+        copied = ("pool", "nworkers", "nthreads", "memory_limit", "resources", "death_timeout")
         return {
             **{key: getattr(settings, key) for key in (*copied, "local_directory")},
             **{
@@ -91,6 +96,8 @@ class JobSpec:
                 for key in ("session", "nodes", "scheduler", "scheduler_id", "key_url")
             },
             **self.software._asdict(),
+            "gpu": None if self.share and settings.gpu else settings.gpu,  # Locally, any pool name works.
+            "gpu_expected": self.gpu,
             "deadline": self.deadline,
             "lifetime": None if self.deadline else self.lifetime,
             "ports": settings.worker_ports,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import re
+import traceback
 import zlib
 from functools import cache
 from pathlib import Path
@@ -17,11 +18,13 @@ import amldask.node
 from amldask.assets import asset_folder
 from amldask.errors import AmlDaskError
 from amldask.planning.job import JobSpec
-from amldask.settings.files import read_text
+from amldask.settings.files import parse_yaml, read_text
 
 JOB, ENTRYPOINT = "job.yaml.j2", "entrypoint.sh.j2"
 #: An override reaches the template that it replaces as `amldask/NAME`.
 OURS = "amldask/"
+#: Linux starts no program that has a longer variable.
+MAX_VARIABLE = 128 * 1024
 
 
 def render_entrypoint(job: JobSpec) -> str:
@@ -41,7 +44,15 @@ def _variables(job: JobSpec) -> dict[str, str]:
     variables = dict(sorted(job.settings.env.items()))
     if job.settings.prologue:
         variables["AMLDASK_NODE_PROLOGUE"] = "\n".join(job.settings.prologue)
-    return variables | {"AMLDASK_NODE_SPEC": spec, "AMLDASK_NODE_LAUNCHER": packed_launcher()}
+    variables["AMLDASK_NODE_SPEC"] = spec
+    sources = {"AMLDASK_NODE_PROLOGUE": "the prologue", "AMLDASK_NODE_SPEC": "--pip and your Dask config"}
+    for name, value in variables.items():
+        if len(f"{name}={value}".encode()) >= MAX_VARIABLE:
+            raise AmlDaskError(
+                f"A node takes at most {MAX_VARIABLE // 1024} KiB for {sources.get(name, '--env ' + name)}. "
+                "Shorten it, or send it as a file with --code."
+            )
+    return variables | {"AMLDASK_NODE_LAUNCHER": packed_launcher()}
 
 
 @cache
@@ -66,10 +77,10 @@ def _render(name: str, job: JobSpec, **values: Any) -> str:
     if folder and not any((folder / each).is_file() for each in (JOB, ENTRYPOINT)):
         raise AmlDaskError(f"templates_dir {folder} holds neither {JOB} nor {ENTRYPOINT}. Check the path.")
 
-    def source(wanted: str) -> str | None:
+    def source(wanted: str) -> tuple[str, str, None] | None:
         ours = asset_folder("templates") / wanted.removeprefix(OURS)
         places = [ours] if wanted.startswith(OURS) or not folder else [folder / wanted, ours]
-        return next((read_text(path) for path in places if path.is_file()), None)
+        return next(((read_text(path), str(path), None) for path in places if path.is_file()), None)
 
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(source),
@@ -80,9 +91,21 @@ def _render(name: str, job: JobSpec, **values: Any) -> str:
     environment.filters |= {"quote": _quoted, "yaml": _block}
     try:
         return environment.get_template(name).render(job=job, **values)
-    except jinja2.TemplateError as error:
-        line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-        raise AmlDaskError(f"{folder}/{name}{line}: {error}. Correct the template.") from None
+    except RecursionError:
+        raise AmlDaskError(
+            f'{folder}/{name} extends or includes itself. Ours is {{% extends "{OURS}{name}" %}}.'
+        ) from None
+    except Exception as error:  # An override's expressions can raise anything.
+        if not folder or isinstance(error, AmlDaskError):
+            raise
+        frames = [
+            each for each in traceback.extract_tb(error.__traceback__) if Path(each.filename).parent == folder
+        ]
+        where = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else folder / name
+        reason = (
+            f"no template {error}" if isinstance(error, jinja2.TemplateNotFound) else str(error).rstrip(".")
+        )
+        raise AmlDaskError(f"{where}: {reason}. Correct the template.") from None
 
 
 def _quoted(value: Any) -> str:
@@ -100,14 +123,17 @@ def _block(value: Any) -> str:
 def _check_override(text: str, job: JobSpec) -> None:
     """An override may add what it likes, but not make a job that cannot be found or that bills idle nodes."""
     where = f"The job rendered from {job.settings.templates_dir}"
-    try:
-        document = yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise AmlDaskError(f"{where} is not valid YAML: {' '.join(str(error).split())[:300]}") from None
+    document = parse_yaml(text, where)  # It refuses a repeated key, which would undo ours or be dropped.
+    document = document if isinstance(document, dict) else {}
+    if "name" in document:
+        raise AmlDaskError(f"{where} has a name, so it could be submitted only once. Remove that line.")
     needed: dict[tuple[str, ...], Any] = {("properties", key): value for key, value in job.labels.items()}
     needed |= {("resources", "instance_count"): job.nodes, ("distribution", "process_count_per_instance"): 1}
     needed |= {("environment_variables", key): value for key, value in _variables(job).items()}
+    needed |= {("limits", "timeout"): job.timeout} if job.timeout else {}
+    lacking = [key for key in ("command", "compute", "environment") if not document.get(key)]
     for (section, key), value in needed.items():
-        table = document.get(section) if isinstance(document, dict) else None
-        if not isinstance(table, dict) or table.get(key) != value:
-            raise AmlDaskError(f'{where} lacks {section}.{key}. Start it with {{% extends "{OURS}{JOB}" %}}.')
+        if not isinstance(table := document.get(section), dict) or table.get(key) != str(value):
+            lacking.append(f"{section}.{key}")
+    if lacking:
+        raise AmlDaskError(f'{where} lacks {lacking[0]}. Start it with {{% extends "{OURS}{JOB}" %}}.')

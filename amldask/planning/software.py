@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from amldask.errors import AmlDaskError
@@ -26,6 +26,8 @@ class Software(NamedTuple):
     #: Requirements whose absence is only reported.
     advised: list[str]
     pip_options: list[str]
+    #: The scheduler's versions of what the user chose another for: a difference is reported, never installed.
+    overruled: Sequence[str] = ()
 
     @property
     def pip_lines(self) -> list[str]:
@@ -42,6 +44,7 @@ def choose_software(python: str | None, versions: Mapping[str, str], extra: Iter
     """Pins `versions`. The user's `extra` lines replace our pins, except Dask's own."""
     from packaging.requirements import Requirement
 
+    extra = list(extra)
     options = [line for line in extra if line.startswith("-")]
     added = [line for line in extra if not line.startswith("-")]
     for line in added:
@@ -53,8 +56,42 @@ def choose_software(python: str | None, versions: Mapping[str, str], extra: Iter
             )
     named = set(map(package_name, added))
     required = {*added, *(f"{name}=={versions[name]}" for name in DASK)}
-    advised = [f"{name}=={versions[name]}" for name in sorted(versions.keys() - named - set(DASK))]
-    return Software(python, sorted(required), advised, list(dict.fromkeys(options)))
+    pins = {name: f"{name}=={versions[name]}" for name in sorted(versions.keys() - set(DASK))}
+    advised = [pin for name, pin in pins.items() if name not in named]
+    overruled = [pin for name, pin in pins.items() if name in named and pin not in required]
+    return Software(python, sorted(required), advised, list(dict.fromkeys(options)), overruled)
+
+
+def admits(dependency: str, version: str) -> bool:
+    """Whether a line of a conda file, in conda's form or pip's, allows this version or a patch of it."""
+    from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+    wanted = re.sub(r"^(?:[\w-]+::)?[\w.-]+\s*(\[.*?\])?", "", dependency.strip()).strip()
+    if plain := re.fullmatch(r"=?=?\s*(\d+(?:\.\d+)*)(?:\.?\*)?(?:[= ]\S+)?", wanted):
+        return all(
+            int(a) == int(b) for a, b in zip(plain[1].split("."), re.findall(r"\d+", version), strict=False)
+        )
+    try:
+        return any(
+            SpecifierSet(wanted).contains(each, prereleases=True) for each in (version, version + ".99")
+        )
+    except InvalidSpecifier:
+        return True  # The node checks what was really installed.
+
+
+def _refuse_contradictions(software: Software, dependencies: Iterable[str]) -> None:
+    """Otherwise the user would learn it from a node, after the image has been built."""
+    fixed = dict(
+        line.split("==") for line in software.required if re.fullmatch(r"(dask|distributed)==[^;,]+", line)
+    )
+    fixed |= {"python": software.python} if software.python else {}
+    for line in dependencies:
+        name = package_name(line).removesuffix("-core")
+        if name in fixed and not admits(line, fixed[name]):
+            raise AmlDaskError(
+                f"The conda file asks for {line}, but the scheduler runs {name} {fixed[name]} and workers "
+                "must match it. Drop that line, or start the session from an environment with that version."
+            )
 
 
 def built_environment(
@@ -65,8 +102,12 @@ def built_environment(
     listed = document.get("dependencies") or []
     packages = [item for item in listed if isinstance(item, str)]
     pip = [line for item in listed if isinstance(item, dict) for line in item["pip"]]
-    if software.python:
-        packages = [item for item in packages if item.strip() != "python"]
+    _refuse_contradictions(software, packages + pip)
+    if software.python:  # Given a range, conda would take the newest.
+        exact = rf"python\s*=?=?\s*{re.escape(software.python)}\b"
+        packages = [item for item in packages if package_name(item) != "python" or re.search(exact, item)]
+    replaced = set(map(package_name, software.required)) - set(DASK)
+    pip = [line for line in pip if line.startswith("-") or package_name(line) not in replaced]
     present = set(map(package_name, packages + pip))
     if "python" not in present and software.python:
         packages.insert(0, f"python={software.python}")
@@ -84,14 +125,23 @@ def built_environment(
 def named_environment(text: str) -> str | dict[str, Any]:
     """A registered environment in the one spelling that job YAML takes, or an image."""
     name = text.removeprefix("azureml:")
+    if re.fullmatch(r"//registries/[^/]+/environments/[^/]+", name):
+        return f"azureml:{name}/labels/latest"
     if name.startswith(("//", "/subscriptions/")):
         return "azureml:" + name
-    if name == text and "/" in text and re.fullmatch(r"[\w.:/@-]+", text):
+    is_file = re.search(r"(?i)(\.txt|\.toml|\.lock|dockerfile)$", text)
+    if (
+        name == text
+        and "/" in text
+        and not is_file
+        and re.fullmatch(r"(docker://)?\w(?!.*//)[\w.:/@-]+", text)
+    ):
         return {"image": text.removeprefix("docker://")}
-    if re.fullmatch(r"[A-Za-z0-9][\w.-]*([:@][\w.-]+)?", name):
+    if not is_file and re.fullmatch(r"[A-Za-z0-9][\w.-]*([:@][\w.-]+)?", name):
         name = name.removesuffix(":latest")
         return "azureml:" + (name if re.search("[:@]", name) else name + "@latest")
     raise AmlDaskError(
         f"--environment: {text!r} is not a registered name (NAME:VERSION, NAME@latest), an image "
-        "(REGISTRY/NAME:TAG, docker://NAME:TAG) or a conda file (*.yml). Give one of those."
+        "(REGISTRY/NAME:TAG, docker://NAME:TAG) or a conda file (*.yml). Give one of those; "
+        "requirements go in --pip."
     )

@@ -70,6 +70,7 @@ def describe(
         environment=environment,
         lifetime=lifetime(settings),
         dask_config=shared_dask_config(),
+        gpu=gpu,
     )
 
 
