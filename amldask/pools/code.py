@@ -49,7 +49,12 @@ def pack_folder(folder: Path) -> Bundle:
     if not folder.is_dir():
         raise AmlDaskError(f"--code: {folder} is not a folder. Give the folder that holds your modules.")
     folder = folder.resolve()
-    return _pack(folder, import_root(folder), _walk(folder, _rules_above(folder)), f"--code {folder}")
+    bundle = _pack(folder, import_root(folder), _walk(folder, _rules_above(folder)), f"--code {folder}")
+    if not bundle.files:
+        raise AmlDaskError(
+            f"--code: {folder} is empty, or all of it is ignored. Check the path and .amlignore."
+        )
+    return bundle
 
 
 def import_root(folder: Path) -> Path:
@@ -58,26 +63,28 @@ def import_root(folder: Path) -> Path:
 
 def pack_imports(script: Path) -> Bundle | None:
     """The modules and packages beside a script that it imports, directly or through each other."""
-    folder = script.resolve().parent
+    path = script.resolve()
+    bundle = _pack(path, path.parent, _modules_of(path), f"What {script} imports")
+    return bundle if bundle.files else None
+
+
+def _modules_of(script: Path) -> Iterator[Path]:
+    folder = script.parent
     rules = _rules_above(folder) + _rules_in(folder)
-    files: list[Path] = []
     seen: set[str] = set()
     unread = [script]
     while unread:
-        for name in _imported(unread.pop()) - seen:
+        for name in sorted(_imported(unread.pop()) - seen):
             seen.add(name)
-            package, found = folder / name, list(folder.glob(f"{name}.*so"))
-            if (module := folder / f"{name}.py").is_file():
-                found = [module]
-            elif package.is_dir():
+            package = folder / name
+            if (package / "__init__.py").is_file():  # In the order in which Python looks.
                 found = list(_walk(package, rules))
-                if not (
-                    package / "__init__.py"
-                ).exists():  # It may be a data folder that has a module's name.
-                    found = [path for path in found if path.suffix == ".py"]
-            files += found
+            else:
+                found = [*folder.glob(f"{name}.*so"), *folder.glob(f"{name}.py")]
+            if not found and package.is_dir():  # It may be a data folder that has a module's name.
+                found = [path for path in _walk(package, rules) if path.suffix == ".py"]
+            yield from found
             unread += [path for path in found if path.suffix == ".py"]
-    return _pack(script.resolve(), folder, files, f"What {script} imports") if files else None
 
 
 def send(link: Link, bundle: Bundle) -> None:
@@ -164,13 +171,16 @@ def _pack(source: Path, root: Path, files: Iterable[Path], what: str) -> Bundle:
             raise AmlDaskError(
                 f"{what} is above the limit of {size(MAX_BYTES)} and {MAX_FILES:,} files. The largest: "
                 + ", ".join(f"{path.relative_to(root)} ({size(sizes[path])})" for path in largest)
-                + ". List what workers do not need in .amlignore, and reach data through mounts or abfs://."
+                + ". List what workers do not need in .gitignore (or in .amlignore, which replaces it), and "
+                "reach data through mounts or abfs://."
             )
         with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
             for path in sizes:
                 archive.write(path, path.relative_to(root))
     except OSError as error:
         raise AmlDaskError(f"{what}: cannot read {error.filename}. List it in .amlignore.") from None
+    except UnicodeEncodeError:
+        raise AmlDaskError(f"{what}: the name {path.name!r} is not UTF-8. Rename that file.") from None
     return Bundle(
         "amldask-code-" + hashlib.sha256(os.fsencode(source)).hexdigest()[:8], buffer.getvalue(), len(sizes)
     )
