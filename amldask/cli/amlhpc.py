@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+from amldask.cli.declare import spare_the_collector
 from amldask.cli.output import say
 from amldask.errors import AmlDaskError, SchedulerError
 from amldask.planning.job import JobSpec, new_session_name
@@ -23,6 +24,7 @@ SCHEDULER_PATIENCE = 15
 
 @contextmanager
 def _failing_as_amlhpc() -> Iterator[None]:
+    spare_the_collector()
     try:
         yield
     except AmlDaskError as error:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import inspect
 import os
 import sys
@@ -56,6 +58,7 @@ def command(
         def body(context: Context, **given: Any) -> None:
             if positional and given[positional] in ("--help", "-h"):
                 _print_help(task)
+            spare_the_collector()
             try:
                 if context.config.run.dry:
                     raise AmlDaskError("--dry cannot stop this task from acting. Use `render` or --what-if.")
@@ -87,6 +90,12 @@ def command(
         return task
 
     return declare
+
+
+def spare_the_collector() -> None:
+    """The SDKs make a million objects as they load. Walking them as they do, and at exit, costs a second."""
+    gc.set_threshold(500_000)
+    atexit.register(gc.freeze)
 
 
 def _print_help(task: Command) -> None:

@@ -282,7 +282,8 @@ class Node:
                 signalled.set_exception(Stop("Signalled."))
 
         for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, on_signal)
+            # Not the loop's handlers, which go when it closes: a cancel may come before scratch is removed.
+            signal.signal(number, lambda *_: signalled.done() or loop.call_soon_threadsafe(on_signal))
         tasks = [asyncio.ensure_future(self.run()), asyncio.ensure_future(self.expire()), signalled]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         error = done.pop().exception()

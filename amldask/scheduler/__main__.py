@@ -104,7 +104,7 @@ async def serve(launch: process.Launch) -> None:
     log.info("Session %s is up. Limits: %s", stored.session, launch.limits)
     for chore in (
         steward.run(),
-        every(0.25, control.guards.tick),
+        every(0.5, control.guards.tick),
         every(1, control.autoscaler.step),
         every(60, lambda: trim_log(record.folder(stored.session) / process.LOG)),
     ):

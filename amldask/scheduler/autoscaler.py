@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from dataclasses import replace
+from typing import Any
 
 from amldask.planning import cost, policy
 from amldask.planning.job import new_job_name
@@ -32,7 +33,9 @@ class Autoscaler:
         self.scheduler, self.guards, self.steward = scheduler, guards, steward
         self.roster, self.ledger = scheduler.roster, scheduler.roster.ledger
         self._demand: demand.Demand | None = None
-        self._last: dict[Pool, tuple[policy.PoolView, float]] = {}
+        #: What the policy was shown at the last step.
+        self.views: dict[Pool, policy.PoolView] = {}
+        self._stepped = time.time()
         self._counted: dict[str, int] = {}
         self._undrainable: dict[str, float] = {}
 
@@ -51,7 +54,7 @@ class Autoscaler:
                 seconds for other, seconds in finishes.items() if other is not pool and seconds is not None
             ]
             view = replace(view, upstream=max(others, default=None))
-            self._last[pool] = view, time.time()
+            self.views[pool], self._stepped = view, time.time()
             self._act(pool, view, policy.decide(view))
 
     def _count_faults(self) -> None:
@@ -95,13 +98,12 @@ class Autoscaler:
         jobs = list(self.ledger.live(pool))
         own = [job for job in jobs if job.nodes == 1]
         fixed = sum(job.nodes for job in jobs) - len(own)  # From before the pool was adaptive.
-        inside = {worker for job in own for worker in job.workers}
-        outside = [worker for worker in self.scheduler.running if worker not in inside]
+        outside = self._outside(own)
         needs = max(
             assigned, key=lambda each: sum(item.ready + item.running for item in assigned[each]), default=()
         )
         processes, threads, memory = plan.layout or (plan.settings.get("nworkers") or 1, 1, 0)
-        last = self._last.get(pool)
+        last = self.views.get(pool)
         return policy.PoolView(
             minimum=max((plan.minimum or 0) - fixed, 0),
             maximum=max((plan.maximum or 0) - fixed, 0),
@@ -115,17 +117,30 @@ class Autoscaler:
             crashes=max(pool.crashes, policy.CRASH_LIMIT if pool.losses >= LOSS_LIMIT else 0),
             halted=self._halted(pool, now),
             affordable_seconds=self._affordable(pool),
-            load=policy.smooth_load(last[0], now - last[1]) if last else None,
+            load=policy.smooth_load(last, now - self._stepped) if last else None,
             stalled_for=now - max((self._demand.moved[each] for each in assigned), default=now),
         )
 
+    def _outside(self, own: list[Job]) -> list[Any]:
+        """The running workers of other jobs, or of none."""
+        if sum(len(node.workers) for job in own for node in job.members.values()) == len(
+            self.scheduler.workers
+        ):
+            return []
+        inside, node_of = set(own), self.ledger.node_of
+        return [
+            w
+            for w in self.scheduler.running
+            if w.address not in node_of or node_of[w.address].job not in inside
+        ]
+
     def _node(self, job: Job, pinned: set[str], now: float) -> policy.Node:
-        workers = job.workers
+        workers = job.workers if self.scheduler.tasks else []  # With no task, none is busy or holds anything.
         last_busy = max((node.last_busy for node in job.members.values()), default=now)
         return policy.Node(
             job=job.name,
             age=now - job.submitted,
-            joined=job.ready_at is not None or bool(workers),
+            joined=job.ready_at is not None or any(node.workers for node in job.members.values()),
             draining=job.draining,
             busy=sum(len(worker.processing) for worker in workers),
             idle_for=now - last_busy,

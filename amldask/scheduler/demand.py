@@ -17,6 +17,10 @@ Kind = tuple[str, Needs]
 UNFINISHED = frozenset({"waiting", "queued", "no-worker", "processing"})
 
 
+def any_task(scheduler: Any, state: str) -> bool:
+    return any(group.states[state] for group in scheduler.task_groups.values())
+
+
 def needs_of(task: Any) -> Needs:
     if (task.worker_restrictions or task.host_restrictions) and not task.loose_restrictions:
         return None
@@ -63,7 +67,7 @@ class Demand(SchedulerPlugin):
         """What is executing is known from heartbeats, so the shortest tasks only ever show as ready."""
         now = time.time()
         running: dict[Kind, list[float]] = {}
-        for worker in self.scheduler.workers.values():
+        for worker in self.scheduler.workers.values() if self._tasks else ():
             for task, seconds in worker.executing.items():
                 if task.processing_on is worker and task.key in self._tasks:
                     running.setdefault(self._tasks[task.key][0], []).append(seconds + now - worker.last_seen)

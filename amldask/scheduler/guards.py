@@ -12,7 +12,7 @@ from amldask.planning import cost
 from amldask.planning.words import count, duration
 from amldask.pools.messages import SessionLimits
 from amldask.pools.record import Reason
-from amldask.scheduler.demand import Needs, can_run, needs_of
+from amldask.scheduler.demand import Needs, any_task, can_run, needs_of
 from amldask.scheduler.drain import drain
 from amldask.scheduler.ledger import Job, Pool
 from amldask.scheduler.server import SessionScheduler
@@ -69,7 +69,9 @@ class Guards:
         return None
 
     def _note_activity(self, now: float) -> None:
-        for address, worker in self.scheduler.workers.items():
+        for address, worker in (
+            self.scheduler.workers.items() if any_task(self.scheduler, "processing") else ()
+        ):
             if worker.processing and (worker.status != Status.paused or worker.executing):
                 self.roster.active_at = now
                 if node := self.ledger.node_of.get(address):
@@ -82,7 +84,7 @@ class Guards:
             self.roster.active_at, self._scatters = now, self.scheduler.scatters
 
     def _idle(self, now: float) -> None:
-        held = any(worker.has_what for worker in self.scheduler.workers.values())
+        held = any_task(self.scheduler, "memory")
         name, limit = ("held", self.limits.held_timeout) if held else ("idle", self.limits.idle_timeout)
         since = self.roster.active_at
         if limit is None or not any(job.started for job in self.ledger.live()):

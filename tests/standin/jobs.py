@@ -3,6 +3,7 @@
 import re
 import time
 from datetime import datetime, timezone
+from functools import partial
 from urllib.parse import urlencode
 
 from tests.standin.runner import FINAL, Job
@@ -24,7 +25,7 @@ def jobs(azure):
     azure.run_jobs = True
     azure.node_variables, azure.datastores = {}, {}
     azure.live_jobs = lambda: [job for job in list(azure.jobs.values()) if job.status not in FINAL]
-    azure.add_job = lambda name, **options: add_job(azure, name, **options)
+    azure.add_job = partial(add_job, azure)
     return lambda: [job.stop() for job in list(azure.jobs.values())]
 
 
@@ -41,12 +42,16 @@ def add_job(azure, name, status="Completed", tags=None, properties=None):
 
 
 def resource(job):
+    # Outside the public cloud, the SDK as amlhpc uses it fetches the list of clouds for each job that has
+    # a link. Old jobs have none, so that the benchmark does not charge amlhpc for that.
+    submitted = "experimentName" in job.definition
     studio = {"jobServiceType": "Studio", "endpoint": f"https://ml.azure.test/runs/{job.name}?wsid=stand-in"}
     return {
         "id": f"{JOBS}/{job.name}",
         "name": job.name,
         "systemData": {"createdAt": datetime.fromtimestamp(job.created, timezone.utc).isoformat()},
-        "properties": job.definition | {"status": job.status, "services": {"Studio": studio}},
+        "properties": job.definition
+        | {"status": job.status, "services": {"Studio": studio} if submitted else {}},
     }
 
 

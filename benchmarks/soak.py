@@ -1,0 +1,79 @@
+"""Grows, computes and shrinks for a long time, and shows what the scheduler holds after each round.
+
+    python -m benchmarks.soak [MINUTES]
+
+Real nodes run through the SDK and the stand-in. It exits 1 if anything is left over or keeps growing.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+from statistics import median
+
+from amldask import connect, state
+from benchmarks import setting
+from tests.support import Cli, own_processes, scheduler_process, until
+
+#: Dask keeps this many transitions and events; lowered so that they fill early and do not look like a leak.
+LOG_LENGTH = "200"
+
+
+def one_round(client, number):
+    def work(value):
+        time.sleep(0.1)
+        return value + number
+
+    data = client.scatter(list(range(600)), hash=False)
+    futures = client.map(work, data)
+    until(lambda: len(client.nthreads()) > 2, 300)
+    assert client.submit(sum, futures).result() == sum(range(600)) + 600 * number
+    until(lambda: len(client.nthreads()) == 2, 300)
+    assert client.gather(data) == list(range(600))
+
+
+def main():
+    minutes = float(sys.argv[1]) if sys.argv[1:] else 30
+    setting.isolate()
+    with setting.private_machine(azure=True) as azure:
+        azure.run_jobs = True
+        os.environ["DASK_DISTRIBUTED__ADMIN__LOW_LEVEL_LOG_LENGTH"] = LOG_LENGTH
+        Cli()("pool-up", "--min-nodes", 1, "--max-nodes", 3, "--nworkers", 2, "--nthreads", 1)
+        scheduler, began, rows = scheduler_process(), time.monotonic(), []
+        print("round minutes jobs  scheduler-MB open-files threads processes files")
+        with connect() as client:
+            while time.monotonic() - began < minutes * 60:
+                one_round(client, len(rows))
+                until(lambda: len(azure.live_jobs()) == 1)
+                time.sleep(2)
+                files = sum(
+                    path.is_file()
+                    for folder in (state.home(), state.runtime_folder())
+                    for path in folder.rglob("*")
+                )
+                sizes = scheduler.memory_info().rss / 1e6, scheduler.num_fds(), scheduler.num_threads()
+                rows.append((*sizes, len(own_processes()), files))
+                print(
+                    f"{len(rows):5} {(time.monotonic() - began) / 60:7.1f} {len(azure.jobs):4}",
+                    *(f"{value:10.0f}" for value in rows[-1]),
+                    flush=True,
+                )
+        Cli()("down")
+        until(lambda: not own_processes() and not azure.live_jobs())
+        assert not Path(os.environ["GUARD_LOG"]).exists()
+    quarter = max(len(rows) // 4, 1)
+    early, late = (
+        [median(column) for column in zip(*part, strict=True)]
+        for part in (rows[quarter:][:quarter], rows[-quarter:])
+    )
+    print(
+        "Second quarter:",
+        *(f"{value:.0f}" for value in early),
+        "\nLast quarter:  ",
+        *(f"{value:.0f}" for value in late),
+    )
+    sys.exit(any(after > before * 1.05 + 2 for before, after in zip(early, late, strict=True)))
+
+
+if __name__ == "__main__":
+    main()
