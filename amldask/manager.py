@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from distributed import Client
 
 from amldask._mapping.here import run_here
+from amldask._mapping.nannies import keep_nannies
 from amldask._mapping.remote import Remote, pickled
 from amldask._mapping.report import Report, logger
 from amldask.errors import AmlDaskError
@@ -122,7 +123,8 @@ class DaskManager:
         with report.progress():
             if self._remote and self._remote.has_workers():
                 loaders = [(each.token, each.pickled) for each in used]
-                self._remote.run(func, batch, loaders, report, deadline, item_seconds)
+                with keep_nannies(self._remote.client):
+                    self._remote.run(func, batch, loaders, report, deadline, item_seconds)
             else:
                 if self._remote:
                     logger.warning("The cluster has no workers, so this map runs in this process.")

@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 import cloudpickle
+import dask
 import psutil
 import pytest
 from distributed import Client, LocalCluster, Worker, get_worker
@@ -298,11 +299,14 @@ def test_only_frozen_workers_are_restarted_and_the_next_map_has_them_all(tmp_pat
 
     with cluster(2, threads=2) as client:
         manager, before = DaskManager(client), pids(client)
-        assert manager.map(evaluate, ["a", "hang", "b", "c"], timeout=3) == ["a", None, "b", "c"]
+        assert manager.map(evaluate, ["a", "hang", "b", "c"], timeout=2) == ["a", None, "b", "c"]
         stuck, after = int((tmp_path / "stuck").read_text()), pids(client)
         assert [name for name in before if before[name] != after[name]] == [stuck]
         assert f"Cancelled: 1 ('hang') on worker {stuck}" in log()
         assert log().endswith(f"restarted and came back: {stuck}")
+
+        assert None in manager.map(time.sleep, [0.05] * 100, timeout=0.3)
+        assert pids(client) == after, "a worker that was only busy was restarted"
 
         # More hangs than workers, each straight after a result that must not be lost with it.
         items = [0, 1, "hang", 2, "hang", 3, "hang", 4]
@@ -325,11 +329,13 @@ def test_a_killer_is_reported_and_an_item_that_only_lost_its_worker_is_not(tmp_p
             os.kill(os.getpid(), signal.SIGKILL)
         return item
 
-    with cluster(2) as client:
+    # Left alone, the cluster would close the nanny of any worker that stays away for this long.
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": "1ms"}), cluster(2) as client:
         manager = DaskManager(client)
         assert manager.map(evaluate, ["a", "killer", "unlucky", "b"]) == ["a", None, "unlucky", "b"]
         assert Counter(notes(tmp_path / "runs")) == {"a": 1, "killer": 2, "unlucky": 2, "b": 1}
         assert "Item 1 ('killer') was running when worker" in log() and "Item 2" not in log()
+        assert dask.config.get("distributed.deploy.lost-worker-timeout") == "1ms"
         assert manager.num_workers == 2
 
 
@@ -379,7 +385,8 @@ def cluster_without_amldask(tmp_path, workers, *worker_flags):
 
 def test_nodes_need_no_amldask_and_a_client_that_is_interrupted_or_killed_frees_them(tmp_path, log):
     script = f"""
-import ctypes, os, pathlib, distributed, amldask
+import ctypes, os, pathlib, signal, distributed, amldask
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 def hang(item):
     pathlib.Path({str(tmp_path)!r}, item).touch()
     ctypes.PyDLL(None).sleep(3600)

@@ -23,6 +23,7 @@ from amldask.node.evaluation import PROTOCOL, kill_worker
 # In seconds.
 POLL = 0.1
 GRACE = 0.25  # Added to an item's time when the scheduler notices its end this late.
+FINISH_PATIENCE = 1.0  # For a cancelled item to end by itself, which spares its worker a restart.
 NANNY_PATIENCE = 10.0  # For a nanny to answer.
 RESTART_PATIENCE = 60.0  # For its new worker to join.
 ABANDON_PATIENCE = 5.0  # For a worker without a nanny to show that it is not frozen.
@@ -69,7 +70,7 @@ class Lane:
         #: The item that it is running.
         self.index: int | None = None
         self.timer: asyncio.TimerHandle | None = None
-        #: Why it gets no item: "restarting", "abandoning", or "frozen" if it did not answer that in time.
+        #: "finishing" a cancelled item, "restarting", "abandoning", or "frozen" if that took too long.
         self.trouble = ""
         self.answered = asyncio.Event()
 
@@ -83,6 +84,12 @@ class Lane:
 def _seat(worker: Any) -> str:
     """What stays the same when a worker restarts. Its address may or may not."""
     return worker.nanny or worker.address
+
+
+async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:
+    with suppress(asyncio.TimeoutError):
+        await wait_for(event.wait(), seconds)
+    return event.is_set()
 
 
 class Dispatcher(SchedulerPlugin):
@@ -125,8 +132,7 @@ class Dispatcher(SchedulerPlugin):
             self._stop_if_hopeless(polled)
             if not polled.is_done():
                 polled.finished.clear()
-                with suppress(asyncio.TimeoutError):
-                    await wait_for(polled.finished.wait(), POLL)
+                await _is_set_within(polled.finished, POLL)
         news, ended, polled.news, polled.ended = polled.news, polled.ended, [], []
         return {"news": news, "invitations": invitations, "ended": ended, "done": polled.is_done()}
 
@@ -263,7 +269,7 @@ class Dispatcher(SchedulerPlugin):
         batch.stopped = True
         for lane in list(batch.lanes):
             if (index := lane.take_back()) is not None:
-                self._recover(lane, index)
+                self._recover(lane, index, FINISH_PATIENCE)
                 batch.tell("cancelled", index, lane.name)
             elif not lane.trouble:
                 self._drop(lane)
@@ -289,22 +295,26 @@ class Dispatcher(SchedulerPlugin):
 
     # Getting workers back
 
-    def _recover(self, lane: Lane, stuck_on: int | None) -> None:
+    def _recover(self, lane: Lane, stuck_on: int | None, patience: float = 0.0) -> None:
         """Starts to get back a worker that is stuck on an item or, given none, has died."""
         lane.batch.recovering += 1
         lane.answered.clear()
-        lane.trouble = "restarting" if lane.worker.nanny else "abandoning"
+        lane.trouble = "finishing" if patience else "restarting" if lane.worker.nanny else "abandoning"
         returned = asyncio.Event()
         if lane.worker.nanny:
             self.returns[lane.worker.nanny] = returned
-        recovery = self.loop.create_task(self._see_through(lane, stuck_on, returned))
+        recovery = self.loop.create_task(self._see_through(lane, stuck_on, patience, returned))
         self.recoveries.add(recovery)
         recovery.add_done_callback(self.recoveries.discard)
 
-    async def _see_through(self, lane: Lane, stuck_on: int | None, returned: asyncio.Event) -> None:
+    async def _see_through(
+        self, lane: Lane, stuck_on: int | None, patience: float, returned: asyncio.Event
+    ) -> None:
         fate = "gone"
         try:
-            if lane.worker.nanny and await self._restart(lane, stuck_on is not None, returned):
+            if patience and await _is_set_within(lane.answered, patience):
+                fate = "spared"
+            elif lane.worker.nanny and await self._restart(lane, returned):
                 fate = "restarted"
             elif stuck_on is not None and lane.key in self.lanes:
                 fate = "abandoned" if await self._abandon(lane, stuck_on) else "frozen"
@@ -314,10 +324,11 @@ class Dispatcher(SchedulerPlugin):
             lane.batch.recovering -= 1
             lane.batch.tell("recovered", lane.name, fate)
 
-    async def _restart(self, lane: Lane, kill: bool, returned: asyncio.Event) -> bool:
+    async def _restart(self, lane: Lane, returned: asyncio.Event) -> bool:
         nanny = self.scheduler.rpc(lane.worker.nanny)
         with suppress(OSError, asyncio.TimeoutError):
-            if kill:
+            if lane.key in self.lanes:  # Else its worker has died already.
+                lane.trouble = "restarting"
                 function, args = cloudpickle.dumps(kill_worker), cloudpickle.dumps((lane.worker.address,))
                 await wait_for(nanny.run(function=function, args=args), NANNY_PATIENCE)
             else:
@@ -334,8 +345,6 @@ class Dispatcher(SchedulerPlugin):
         lane.trouble = "abandoning"
         message = {"op": f"{PROTOCOL}_abandon", "lane": lane.key, "index": index}
         self.scheduler.worker_send(lane.worker.address, message)
-        with suppress(asyncio.TimeoutError):
-            await wait_for(lane.answered.wait(), ABANDON_PATIENCE)
-        if not lane.answered.is_set():
+        if not await _is_set_within(lane.answered, ABANDON_PATIENCE):
             lane.trouble = "frozen"
         return lane.answered.is_set()

@@ -123,6 +123,16 @@ class _Abandonments:
         self.signal(lane, index).set_result(None)
 
 
+async def _let_nanny_catch_up(worker: Any) -> None:
+    """A worker joins just before its nanny hears so. If it dies or freezes in between, the nanny can hang."""
+
+    async def has_heard(dask_worker: Any) -> None:
+        await dask_worker.process.running.wait()
+
+    with suppress(OSError, asyncio.TimeoutError):
+        await utils.wait_for(worker.rpc(worker.nanny).run(function=cloudpickle.dumps(has_heard)), 10)
+
+
 def serve(lane: str) -> None:
     """The task that works through a batch on one worker, taking items from the scheduler one by one.
 
@@ -130,6 +140,8 @@ def serve(lane: str) -> None:
     and the scheduler knows what is running even when native code has frozen this whole process.
     """
     worker = get_worker()
+    if worker.nanny and f"{PROTOCOL}_abandon" not in worker.stream_handlers:  # This is its first lane.
+        asyncio.run_coroutine_threadsafe(_let_nanny_catch_up(worker), worker.loop.asyncio_loop).result()
     abandonments = worker.stream_handlers.setdefault(f"{PROTOCOL}_abandon", _Abandonments())
 
     def ask(request: str, **message: Any) -> Any:
