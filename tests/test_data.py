@@ -4,8 +4,11 @@ import json
 import os
 import re
 import subprocess
+import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from amldask import connect
@@ -13,7 +16,7 @@ from amldask.node.prepare import Stop, link_mounts, make_scratch
 from amldask.pools.link import Link
 from tests.needs import need_program
 from tests.standin.server import WORKSPACE_ID
-from tests.support import free_port, until, workers_of, write
+from tests.support import free_port, own_processes, until, workers_of, write
 
 ROUND_TRIP = """
     import sys
@@ -161,5 +164,9 @@ def test_a_node_that_stops_leaves_its_neighbours_spilled_data(task):
 
         assert len(list(parent.iterdir())) == 1
         assert client.gather(futures) == [bytes([number]) * 10_000 for number in range(5)]
-    task("down")
+    (launcher,) = [each for each in own_processes() if "local_job.py" in " ".join(each.parent().cmdline())]
+    with suppress(psutil.NoSuchProcess):  # A cancel may arrive at any moment of the node's own stop.
+        while launcher.status() != psutil.STATUS_ZOMBIE:
+            launcher.terminate()
+            time.sleep(0.001)
     assert list(parent.iterdir()) == []
