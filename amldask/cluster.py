@@ -220,7 +220,6 @@ class AMLCluster(Cluster):
         return render_job(self._handle.job(pool))
 
     async def _get_logs(self, cluster: bool = True, scheduler: bool = True, workers: Any = True) -> Logs:
-        """The live workers' logs by address, and each node's by JOB:RANK, which outlasts it."""
         session, found = self._handle.session, Logs()
         with suppress(OSError):
             if self.status == Status.running and await asyncio.to_thread(session.link.listening):  # type: ignore[union-attr]
@@ -238,6 +237,7 @@ class AMLCluster(Cluster):
         return found
 
     def get_logs(self, cluster: bool = True, scheduler: bool = True, workers: Any = True) -> Any:
+        """The scheduler's log, live workers' by address, and nodes' by JOB:RANK, which outlast them."""
         if self.status == Status.closed and not self._asynchronous:  # Its loop has stopped.
             with ThreadPoolExecutor(1) as thread:
                 return thread.submit(asyncio.run, self._get_logs(cluster, scheduler, workers)).result()

@@ -1,5 +1,6 @@
 """Pools that scale with the work, against the real scheduler and the stand-in."""
 
+import os
 import subprocess
 import sys
 import time
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from amldask import connect
+from amldask import DaskManager, connect
 from tests.support import ROOT, until, workers_of, write
 
 
@@ -150,6 +151,19 @@ def test_it_buys_for_memory_and_keeps_a_node_whose_data_fits_nowhere_else(task):
         assert any("memory" in reason for reason in decisions(client))
         until(lambda: any("would not fit" in reason for reason in decisions(client)))
         assert len(client.nthreads()) == 2 and all(future.status == "finished" for future in futures)
+
+
+def test_a_managers_waiting_items_grow_the_pool(task):
+    task("pool-up", "--min-nodes", 1, "--max-nodes", 2, "--nworkers", 1, "--nthreads", 8)
+    here = Path.cwd()
+
+    def slow_until_two_workers_came(item):
+        (here / f"worker-{os.getpid()}").touch()
+        time.sleep(0.5 if len(list(here.glob("worker-*"))) < 2 else 0)
+        return os.getpid()
+
+    with connect() as client, DaskManager(client) as manager:
+        assert len(set(manager.map(slow_until_two_workers_came, range(300)))) == 2
 
 
 def test_a_pool_in_a_shuffle_is_not_ended_until_the_shuffle_is_over(task):

@@ -43,16 +43,7 @@ ROUND_TRIP = """
 @pytest.fixture
 def azurite(azure):
     """Blob storage on loopback, which takes the stand-in's tokens. Yields the account's host and path."""
-    port, answer = free_port(), azure.answer
-
-    def naming_the_resource(request):
-        """As the real token endpoint does. The asynchronous credential, which adlfs uses, insists on it."""
-        reply = answer(request)
-        if request.path == "/msi/token":
-            reply[1].setdefault("resource", request.query["resource"])
-        return reply
-
-    azure.answer = naming_the_resource
+    port = free_port()
     command = [need_program("azurite-blob"), "--blobHost", "127.0.0.1", "--blobPort", str(port)]
     command += [
         "--disableTelemetry",

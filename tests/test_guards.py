@@ -149,6 +149,7 @@ def test_a_node_without_workers_is_reported_and_a_job_with_none_is_ended(azure, 
         future = client.scatter("kept", workers=second)
         client.retire_workers(first)
         until(lambda: "billing without workers on node 0" in task("status").stdout)
+        assert "1 node with no workers left" in task("pool-up", "--nodes", 2).stderr
         assert (future.result(), job.status) == ("kept", "Running")
         future.release()
         until(lambda: not any(client.has_what().values()))

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from amldask import AMLCluster, AmlDaskError, connect
-from amldask.cli.sessions import POOL_KEYS
 from amldask.cli.starter import starter_text
+from amldask.cli.starting import POOL_KEYS
 from amldask.pools import describe, record
 from amldask.pools.link import Link
 from amldask.settings import Settings, Workspace, load_settings, resolve_workspace, values

@@ -45,6 +45,8 @@ class Batch:
         self.lanes: set[Lane] = set()
         self.setbacks: Counter[str] = Counter()
         self.recovering = 0
+        #: How many items have come back, and the seconds that they took.
+        self.returned, self.seconds = 0, 0.0
         self.had_workers = now
         self.stopped = False
         self.timer: asyncio.TimerHandle | None = None
@@ -69,6 +71,7 @@ class Lane:
         self.joined = self.loaded = self.leaving = False
         #: The item that it is running.
         self.index: int | None = None
+        self.taken_at = 0.0
         self.timer: asyncio.TimerHandle | None = None
         #: "finishing" a cancelled item, "restarting", "abandoning", or "frozen" if that took too long.
         self.trouble = ""
@@ -104,6 +107,19 @@ class Dispatcher(SchedulerPlugin):
         self.recoveries: set[asyncio.Task[None]] = set()
         for handler in (self.census, self.open, self.add, self.poll, self.discard, self.join, self.exchange):
             scheduler.handlers[f"{PROTOCOL}_{handler.__name__}"] = handler
+
+    def backlog(self) -> list[tuple[int, list[float], float | None]]:
+        """For an autoscaler, of each batch: items waiting, how long those running have, and the mean."""
+        now = self.loop.time()
+        return [
+            (
+                len(batch.queue),
+                [now - lane.taken_at for lane in batch.lanes if lane.index is not None],
+                batch.seconds / batch.returned if batch.returned else None,
+            )
+            for batch in self.batches.values()
+            if not batch.stopped
+        ]
 
     # Requests from clients
 
@@ -160,11 +176,14 @@ class Dispatcher(SchedulerPlugin):
         batch, found.loaded, found.trouble = found.batch, True, ""
         if (index := found.take_back()) is not None and outcome:
             del batch.items[index]
+            batch.returned += 1
+            batch.seconds += self.loop.time() - found.taken_at
             batch.tell("returned" if outcome[0] else "raised", index, found.name, outcome[1])
         if not batch.queue or batch.stopped or found.leaving or found.worker not in self.scheduler.running:
             self._drop(found)
             return None
         found.index = index = batch.queue.popleft()
+        found.taken_at = self.loop.time()
         if batch.item_timeout is not None:
             due = self.loop.time() + batch.item_timeout
             found.timer = self.loop.call_at(due, self._expire, found, due)

@@ -12,6 +12,7 @@ from amldask.node.layout import Layout, port_shortage
 from amldask.planning.words import count, duration, size
 from amldask.settings import Settings
 from amldask.settings.dask_config import SECRET_LIKE
+from amldask.settings.packages import requirement_lines
 from amldask.settings.values import NODE_HOURS, Budget
 
 DAY = 86400
@@ -104,6 +105,10 @@ def check_cluster(
 
 
 def check_variables(settings: Settings) -> Iterator[str]:
+    if any(
+        re.search(r"://[^/\s]+@", line) and "git@" not in line for line in requirement_lines(settings.pip)
+    ):
+        yield "A --pip URL holds a password or token, and every reader of the workspace can see it."
     for variable in filter(SECRET_LIKE.search, settings.env):
         yield (
             f"{variable} looks like a secret, and every reader of the workspace can see a job's variables. "

@@ -154,8 +154,9 @@ def dask_down(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("-v", "--verbose", action="count", default=0, help="name each job's pool")
     args = parser.parse_args(argv)
 
-    from amldask.session import down
+    from amldask.session import books, down
     from amldask.session.finding import Finder
+    from amldask.session.session import SHORT
 
     with _failing_as_amlhpc():
         finder = Finder(load_settings())
@@ -166,16 +167,16 @@ def dask_down(argv: Sequence[str] | None = None) -> None:
         session.listed = [
             job for job in tagged if job.session == args.session and job.labels.get("dask_role") == "worker"
         ]
-        survey = session.survey(down.SHORT)
+        survey = session.survey(SHORT)
         if survey.error:
             raise survey.error
         if not (names := [job.name for job in survey.live]):
             raise AmlDaskError(f"no active worker pools found for session '{args.session}'")
         if session.link and survey.scheduler == "up":
-            down.tell(session, "amldask_close", session=session.name, pool=None, detail=down.BY_USER)
+            session.tell("amldask_close", session=session.name, pool=None, detail=books.BY_USER)
             with suppress(SchedulerError):
-                session.link.retire(names, "user", down.BY_USER, patience=10, force=True)
-        outcome = down.end_jobs(session, names, "user", down.BY_USER, 0, survey)
+                session.link.retire(names, "user", books.BY_USER, patience=10, force=True)
+        outcome = down.end_jobs(session, names, "user", books.BY_USER, 0, survey)
         for job in survey.live:
             if args.verbose:
                 print(f"cancelling {job.name} (pool {job.pool})")

@@ -34,9 +34,19 @@ JSON = Flag("Print the result as one JSON object.", switch=True)
 
 
 class Command(Task):  # type: ignore[type-arg]
+    help: dict[str, Any]
+
     def __eq__(self, other: object) -> bool:
         """Never equal, or Invoke would drop the second `status` of `status down status`."""
         return False
+
+    def get_arguments(self, ignore_unknown_help: bool | None = None) -> Any:
+        """Invoke uses the help texts up as it reads them."""
+        helps = dict(self.help)
+        try:
+            return super().get_arguments(ignore_unknown_help)
+        finally:
+            self.help = helps
 
     __hash__ = Task.__hash__
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from amldask.errors import AmlDaskError
+from amldask.session import LOCAL_NOTICE
 from amldask.settings import Workspace
 
 
@@ -19,6 +20,11 @@ def say(message: str) -> None:
     """A closed terminal or a full disk must not stop the work that is being reported."""
     with suppress(OSError):
         print(message, file=sys.stderr, flush=True)
+
+
+def name_backend(workspace: Workspace | None) -> None:
+    if workspace is None:
+        say(LOCAL_NOTICE)
 
 
 def progress_line(prefix: str) -> Callable[[str], None]:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from amldask.backends.base import Backend, Job
 from amldask.errors import AmlDaskError, BackendError
@@ -63,6 +63,10 @@ def side_by_side(action: Callable[[T], R], items: Iterable[T], cost: float = 0) 
     if crashes:
         raise crashes[0]
     return results
+
+
+def together(*actions: Callable[[], Any]) -> list[Any]:
+    return side_by_side(lambda action: action(), actions)
 
 
 def checked(result: R | AmlDaskError) -> R:

@@ -7,16 +7,16 @@ import re
 import socket
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from amldask.backends.azure.access import on_compute_instance
 from amldask.errors import AmlDaskError, SchedulerError
 from amldask.pools import keys
-from amldask.pools.messages import JobReport, Report
+from amldask.pools.messages import JobReport, PoolPlan, Report
 from amldask.pools.record import Reason
 
 #: Seconds for an answer that takes a healthy scheduler no time.
@@ -68,6 +68,7 @@ class Link:
     def __init__(self, address: str, scheduler_id: str | None = None, key: Path | None = None) -> None:
         self.address, self.id = address, scheduler_id
         self.key = key if address.startswith("tls://") else None
+        self._identity: dict[str, Any] = {}
 
     def ask(self, operation: str, patience: float | None = PATIENCE, **arguments: Any) -> Any:
         """Each connection first checks who answers, so nothing is ever asked of a later scheduler."""
@@ -86,7 +87,7 @@ class Link:
                     raise self._silent(f"a Dask {identity.get('type')} answers there")
                 if self.id not in (None, identity["id"]):
                     raise self._silent("another scheduler has its address", gone=True)
-                self.id, self.__dict__["identity"] = identity["id"], identity
+                self.id, self._identity = identity["id"], identity
                 return await getattr(scheduler, operation)(**arguments) if operation else identity
 
         future = asyncio.run_coroutine_threadsafe(self._bounded(exchange(), patience), _loop())
@@ -122,27 +123,30 @@ class Link:
     def _silent(self, problem: str, gone: bool = False) -> SchedulerError:
         return SchedulerError(f"No scheduler of this session answers at {self.address}: {problem}.", gone)
 
-    @cached_property
-    def identity(self) -> dict[str, Any]:
-        return dict(self.ask(""))
+    def identity(self, patience: float = PATIENCE) -> dict[str, Any]:
+        """As it was at the last exchange, if there has been one."""
+        return self._identity or dict(self.ask("", patience))
 
-    @property
-    def managed(self) -> bool:
+    def is_managed(self, patience: float = PATIENCE) -> bool:
         """Whether it is one of ours, with its guards and its ledger of jobs."""
-        return "amldask" in self.identity
+        return "amldask" in self.identity(patience)
+
+    def open_pool(self, plan: PoolPlan, jobs: Mapping[str, int] | None = None) -> None:
+        """Gives one of ours a pool's plan, and the jobs, by their nodes, that are about to be submitted."""
+        message = {"plan": plan.model_dump(mode="json"), "jobs": jobs or {}}
+        if self.is_managed() and (refusal := self.ask("amldask_open", 30, **message)):
+            raise AmlDaskError(refusal)
 
     def versions(self) -> tuple[str, dict[str, str]]:
         """Its minor version of Python, and of the packages that nodes should match, those that it has."""
-        if self.managed:
-            return self.identity["amldask"]["python"], dict(self.ask("amldask_versions"))
+        if self.is_managed():
+            return self.identity()["amldask"]["python"], dict(self.ask("amldask_versions"))
         packages = self.ask("versions", 60)["packages"]
         python = ".".join(packages.pop("python", sys.version).split(".")[:2])
         return python, {name: re.sub(r"\+.*", "", version) for name, version in packages.items() if version}
 
     def report(self, patience: float = PATIENCE) -> Report:
-        if "identity" not in self.__dict__:
-            self.ask("", patience)
-        if self.managed:
+        if self.is_managed(patience):
             return Report.model_validate(self.ask("amldask_report", patience))
         jobs: dict[str, list[dict[str, Any]]] = {}
         for worker in self._our_workers(patience).values():
@@ -156,7 +160,7 @@ class Link:
 
     def unreachable(self, jobs: Sequence[str]) -> str | None:
         """Has a plain scheduler dial these jobs' workers, as ours does by itself."""
-        workers = [] if self.managed else list(self._our_workers(jobs=jobs))
+        workers = [] if self.is_managed() else list(self._our_workers(jobs=jobs))
         for batch in (workers[:1], workers[1:]) if workers else ():
             try:
                 replies = self.ask("broadcast", 20, msg={"op": "echo"}, workers=batch, on_error="ignore")
@@ -176,7 +180,7 @@ class Link:
         With `force` the nodes stop all the same.
         """
         longer = None if patience is None else patience + PATIENCE
-        if self.managed:
+        if self.is_managed():
             options = {"reason": reason, "detail": detail, "seconds": patience, "force": force}
             return self.ask("amldask_retire", longer, jobs=list(jobs), **options) or None
         workers = list(self._our_workers(jobs=jobs))

@@ -46,6 +46,9 @@ class PoolPlan(Message):
     def adaptive(self) -> bool:
         return self.maximum is not None
 
+    def fixed(self) -> PoolPlan:
+        return self.model_copy(update={"minimum": None, "maximum": None})
+
 
 class PoolReport(Message):
     plan: PoolPlan
@@ -72,7 +75,7 @@ class JobReport(Message):
     workers: int = 0
     #: Workers on each node, once one has said.
     processes: int | None = None
-    #: Whether every worker has joined and can be reached.
+    #: Whether every worker has joined and can be reached, but for those of nodes lost since.
     ready: bool = False
     #: Ranks that had workers and now have none.
     empty: list[int] = []

@@ -67,6 +67,10 @@ class Watcher:
         for name, job in seen.items():
             if job.warning:
                 self._say_once(f"Warning: {job.warning}")
+            if job.empty and job.ready:
+                self._say_once(
+                    f"Warning: job {name} has {count(len(job.empty), 'node')} with no workers left."
+                )
             if job.reason and name not in self._failed:
                 self._failed[name] = self._message(name, job.reason, job.detail)
             if name in self._failed:
@@ -105,7 +109,7 @@ class Watcher:
         reason, detail = (told.reason, told.detail) if told.reason else jobs.why_ended(self.backend, job)
         record.note_jobs(self.session, [job.name], lambda entry: entry.end(reason, detail))
         with suppress(SchedulerError):
-            if self.link.managed:
+            if self.link.is_managed():
                 self.link.ask("amldask_end", jobs=[job.name], reason=reason, detail=detail, final=True)
         self._failed[job.name] = self._message(job.name, reason, detail)
 

@@ -9,11 +9,14 @@ from typing import Any
 
 from distributed.diagnostics.plugin import SchedulerPlugin
 
+from amldask.node.evaluation import PROTOCOL
 from amldask.planning.policy import Work
 
 #: The resources that a task needs, or None if it is tied to workers or hosts, which no new node can be.
 Needs = tuple[tuple[str, float], ...] | None
 Kind = tuple[str, Needs]
+#: What an item of a DaskManager needs. Every worker has one of it.
+WORKER = "a whole worker"
 UNFINISHED = frozenset({"waiting", "queued", "no-worker", "processing"})
 
 
@@ -27,15 +30,19 @@ def needs_of(task: Any) -> Needs:
     return tuple(sorted(task.resource_restrictions.items())) if task.resource_restrictions else ()
 
 
+def _offered(offers: Mapping[str, float], name: str) -> float:
+    return 1 if name == WORKER else offers.get(name, -1)
+
+
 def can_run(offers: Mapping[str, float], needs: Needs) -> bool:
-    return needs is not None and all(offers.get(name, -1) >= amount for name, amount in needs)
+    return needs is not None and all(_offered(offers, name) >= amount for name, amount in needs)
 
 
 def slots(offers: Mapping[str, float], threads: int, needs: Needs) -> int:
     """Such tasks that one worker runs at once."""
     if not can_run(offers, needs):
         return 0
-    return int(min([threads, *(offers[name] / amount for name, amount in needs or () if amount)]))
+    return int(min([threads, *(_offered(offers, name) / amount for name, amount in needs or () if amount)]))
 
 
 class Demand(SchedulerPlugin):
@@ -78,5 +85,11 @@ class Demand(SchedulerPlugin):
             ready = self._counts[kind, False] - len(times)
             work = Work(ready, self._counts[kind, True], len(times), mean, max(times, default=0.0))
             found.setdefault(kind[1], []).append(work)
+        manager = self.scheduler.plugins.get(PROTOCOL)
+        for ready, times, mean in manager.backlog() if manager else ():
+            found.setdefault(((WORKER, 1),), []).append(
+                Work(ready, 0, len(times), mean, max(times, default=0.0))
+            )
+            self.moved[((WORKER, 1),)] = now - min(times, default=0.0)
         self.moved = {needs: self.moved.get(needs, now) for needs in found}
         return found

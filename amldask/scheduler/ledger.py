@@ -121,6 +121,9 @@ class Job:
 
     def report(self) -> JobReport:
         nodes = self.members.values()
+        empty = sorted(n.rank for n in nodes if n.had_workers and not n.workers and (n.empty or n.silent))
+        serving = [node for node in nodes if node.rank not in empty]
+        whole = bool(serving) and all(len(node.workers) >= node.layout.processes for node in serving)
         return JobReport(
             name=self.name,
             session=self.pool.plan.session,
@@ -131,8 +134,8 @@ class Job:
             joined=sum(bool(node.workers) for node in nodes),
             workers=sum(len(node.workers) for node in nodes),
             processes=next((node.layout.processes for node in nodes), None),
-            ready=self.ready_at is not None and self.ended is None and self.complete,
-            empty=sorted(n.rank for n in nodes if n.had_workers and not n.workers and (n.empty or n.silent)),
+            ready=self.ready_at is not None and self.ended is None and whole,
+            empty=empty,
             draining=self.draining,
             deadline=self.deadline,
             reason=self.reason,

@@ -4,3 +4,5 @@ from collections.abc import Callable
 
 #: Tells the user something that is not a result.
 Say = Callable[[str], None]
+
+LOCAL_NOTICE = "Local backend: pools are processes on this machine, not Azure nodes."

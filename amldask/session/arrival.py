@@ -11,7 +11,7 @@ from amldask.planning.words import count, duration
 from amldask.pools.messages import Report
 from amldask.pools.record import Reason
 from amldask.pools.wait import Progress, Watcher
-from amldask.session import Say, down
+from amldask.session import Say, books, down
 from amldask.session.pool_up import Receipt
 from amldask.session.session import Session
 
@@ -104,7 +104,7 @@ def _take_back(session: Session, receipt: Receipt, reason: Reason, detail: str, 
         )
         return True
     if (
-        receipt.submitted and session.link and session.link.managed
+        receipt.submitted and session.link and session.link.is_managed()
     ):  # Those that joined may hold results by now.
         session.link.retire(receipt.submitted, reason, detail, patience=30, force=True)
     _cancel(session, receipt.submitted, reason, detail, say)
@@ -127,5 +127,5 @@ def undo(session: Session, receipts: Sequence[Receipt], say: Say) -> down.Outcom
     live = {*(job.name for job in survey.live), *survey.unknown}
     names = [name for receipt in receipts for name in receipt.submitted if name in live]
     down.move_data(session, survey, names, count(len(names), "job"), say, timeout=60, force=True)
-    outcome.add(down.end_jobs(session, names, "user", down.BY_USER, down.TIMEOUT, survey))
+    outcome.add(down.end_jobs(session, names, "user", books.BY_USER, down.TIMEOUT, survey))
     return outcome

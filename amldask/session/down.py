@@ -4,29 +4,23 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 import psutil
 
 from amldask import state
-from amldask.backends.base import Job
 from amldask.errors import AmlDaskError, SchedulerError
-from amldask.planning.job import secret_name
 from amldask.planning.words import count
-from amldask.pools import jobs, keys, record
-from amldask.pools.link import is_nearby
+from amldask.pools import jobs
 from amldask.pools.record import JobRecord, Reason, Record
 from amldask.scheduler import process
 from amldask.session import Say
-from amldask.session.finding import Finder
-from amldask.session.session import Session, Survey, link_of, turn
+from amldask.session.books import BY_USER, close_out, forget, run_process, settle
+from amldask.session.session import SHORT, Session, Survey, turn
 
 TIMEOUT = 600.0
-#: Seconds for a scheduler to answer before a session is ended without its help.
-SHORT = 5.0
-BY_USER = "It was ended by its owner."
 
 
 @dataclass
@@ -57,7 +51,7 @@ def down(
         if before != session.record:
             session.listed = None
         if (
-            not tell(session, "amldask_close", session=session.name, pool=None, detail=BY_USER)
+            not session.tell("amldask_close", session=session.name, pool=None, detail=BY_USER)
             and not keep_scheduler
         ):
             _stop_scheduler(session, patience=0)  # It is frozen, and must not wake up to buy nodes.
@@ -98,7 +92,7 @@ def down_pool(
             None,
         )
         if reported and not reported.ended:
-            tell(session, "amldask_close", session=session.name, pool=pool, detail=BY_USER)
+            session.tell("amldask_close", session=session.name, pool=pool, detail=BY_USER)
             survey = session.survey(SHORT) if reported.plan.adaptive else survey
         known = {name: job.pool for name, job in session.record.jobs.items()} if session.record else {}
         known |= {told.name: told.pool for told in survey.report.jobs if told.pool}
@@ -109,7 +103,7 @@ def down_pool(
             move_data(session, survey, names, f"pool {pool}", say, timeout, force)
         except BaseException:
             if reported and not reported.ended:
-                tell(session, "amldask_close", session=session.name, pool=pool, detail=None)
+                session.tell("amldask_close", session=session.name, pool=pool, detail=None)
             raise
         if not names and not reported:
             others = ", ".join(sorted({known.get(name, "") for name in live})) or "none"
@@ -158,7 +152,7 @@ def end_jobs(
     """Stops the nodes, cancels the jobs, waits and records why. It moves no data."""
     outcome = Outcome()
     if names and (survey is None or survey.scheduler == "up"):
-        tell(session, "amldask_end", jobs=list(names), reason=reason, detail=detail)
+        session.tell("amldask_end", jobs=list(names), reason=reason, detail=detail)
     found = survey.jobs if survey else {}
 
     def explain(stored: Record) -> None:
@@ -169,111 +163,16 @@ def end_jobs(
                 stored.jobs[name].end(reason, detail)
 
     if names:
-        _note(session, explain)
+        session.note(explain)
         outcome.add(jobs.end(session.backend, names, session.name, timeout))
     settle(session, survey or Survey(), also=set(names) - outcome.remaining.keys())
     return outcome
 
 
-def settle(session: Session, survey: Survey, also: Collection[str] = ()) -> None:
-    """Notes which jobs have stopped billing, and finds out why for those that nothing of ours ended."""
-    session.reload()
-    stored = session.record.open_jobs if session.record else {}
-    final = [job for job in survey.jobs.values() if not job.live]
-    waiting = {job.name for job in survey.report.jobs if job.open} | stored.keys()
-    final = [job for job in final if job.name in waiting]
-    reasons = {job.name: (job.reason, job.detail) for job in survey.report.jobs if job.reason}
-    reasons |= {name: (job.reason, job.detail) for name, job in stored.items() if job.reason}
-    unexplained = [job for job in final if job.name not in reasons]
-    for job, why in zip(
-        unexplained,
-        jobs.side_by_side(lambda job: jobs.why_ended(session.backend, job), unexplained, 1),
-        strict=True,
-    ):
-        reasons[job.name] = jobs.checked(why)
-        if survey.scheduler == "up":
-            tell(
-                session,
-                "amldask_end",
-                jobs=[job.name],
-                reason=reasons[job.name][0],
-                detail=reasons[job.name][1],
-                final=True,
-            )
-
-    def mark(stored: Record) -> None:
-        for name in stored.jobs.keys() & {*also, *(job.name for job in final)}:
-            stored.jobs[name].end(*reasons.get(name, ("user", BY_USER)))
-            stored.jobs[name].final = True
-
-    if final or also:
-        _note(session, mark)
-        session.reload()
-
-
-def close_out(session: Session, known: Iterable[Job], finished: bool = True) -> list[str]:
-    """Deletes the keys of a session whose scheduler has stopped. Returns what could not be deleted."""
-    schedulers = {
-        (job.labels.get("dask_scheduler", ""), job.labels.get("dask_scheduler_id"))
-        for job in known
-        if job.live or not session.record
-    }
-    if session.record and session.record.scheduler and session.started_here and not session.record.ended:
-        schedulers.add((session.record.scheduler.address, session.record.scheduler.id))
-    problems = []
-    for address, scheduler_id in schedulers:
-        if address.startswith("tls") and scheduler_id:
-            try:
-                session.backend.delete_secret(secret_name(scheduler_id))
-            except AmlDaskError as error:
-                problems.append(str(error))
-    if session.record:
-        with suppress(OSError):
-            keys.key_path(session.name).unlink()
-    if finished and not problems:
-        _note(session, lambda stored: setattr(stored, "ended", stored.ended or time.time()))
-        record.prune()
-    return problems
-
-
-def end_stale(finder: Finder, current: Session | None, say: Say) -> None:
-    """Ends the caller's pools whose scheduler has died. They can never be reconnected."""
-    live, over = finder.mine(SHORT)
-    if finder.blind:
-        say(f"Warning: could not look for stale pools. {finder.blind}")
-    for session in live + over:
-        survey, same = session.last_survey, current is not None and session.name == current.name
-        assert survey
-        with turn(session.name, patience=0) as alone:
-            before = session.record
-            session.reload()
-            if not same and (not alone or session.record != before):
-                continue
-            stale = [job.name for job in survey.live if _is_stale(job, session, survey)]
-            if stale:
-                say(
-                    f"Ending {count(len(stale), 'stale job')} of session {session.name}, whose "
-                    "scheduler is gone."
-                )
-            outcome = end_jobs(session, stale, "failure", "Its scheduler was gone.", 30, survey)
-            if survey.scheduler == "gone" and not session.process:
-                over_now = len(outcome.ended) == len(survey.live) and not survey.error
-                outcome.problems += close_out(session, survey.jobs.values(), finished=over_now)
-            if complaint := outcome.complaint():
-                say(complaint)
-
-
-def _is_stale(job: Job, session: Session, survey: Survey) -> bool:
-    if (
-        "dask_scheduler_id" not in job.labels
-    ):  # It was rendered offline, perhaps for the scheduler now starting.
-        return False
-    if session.serves(job):
-        return survey.scheduler == "gone"
-    try:
-        return not link_of(job).identity
-    except SchedulerError as error:
-        return error.gone and is_nearby(job.labels["dask_scheduler"])
+def stop_unused(session: Session) -> None:
+    """Stops a scheduler that was started for a pool which then could not be submitted."""
+    _stop_scheduler(session, patience=10)
+    close_out(session, [], finished=not (session.record and session.record.open_jobs))
 
 
 def _sure_survey(session: Session) -> Survey:
@@ -289,39 +188,8 @@ def _sure_survey(session: Session) -> Survey:
     return survey
 
 
-def forget(session: Session, names: Collection[str], detail: str) -> None:
-    """For jobs that were announced and do not exist."""
-    tell(session, "amldask_end", jobs=list(names), reason="user", detail=detail, final=True)
-    _note(session, lambda stored: [stored.jobs.pop(name, None) for name in names])
-
-
-def stop_unused(session: Session) -> None:
-    """Stops a scheduler that was started for a pool which then could not be submitted."""
-    _stop_scheduler(session, patience=10)
-    close_out(session, [], finished=not (session.record and session.record.open_jobs))
-
-
-def tell(target: Session, operation: str, **arguments: object) -> bool:
-    """False if the scheduler may be there and does not answer."""
-    if target.link is None or (target.started_here and not target.process):
-        return True
-    try:
-        if "identity" not in vars(target.link):
-            target.link.ask("", SHORT)
-        if target.link.managed:
-            target.link.ask(operation, 3 * SHORT, **arguments)
-    except SchedulerError as error:
-        return error.gone and not target.process
-    return True
-
-
-def _note(session: Session, change: Callable[[Record], object]) -> None:
-    if session.record:  # A record of that name may otherwise be another owner's.
-        record.note(session.name, change)
-
-
 def _owns_scheduler(session: Session) -> bool:
-    about = session.link.identity.get("amldask", {}) if session.link else {}
+    about = session.link.identity().get("amldask", {}) if session.link else {}
     return (about.get("session"), about.get("owner")) == (session.name, session.owner)
 
 
@@ -337,16 +205,6 @@ def _stop_scheduler(session: Session, patience: float, survey: Survey | None = N
             session.link.ask("terminate", SHORT)
         return state.wait_until(lambda link=session.link: not link.listening(), patience)  # type: ignore[misc]
     return True
-
-
-def run_process(stored: Record) -> psutil.Process | None:
-    """The process that is seeing the session's `run` through."""
-    with suppress(psutil.Error):
-        if stored.run and stored.run.pid and stored.run.exit_code is None:
-            found = psutil.Process(stored.run.pid)
-            if abs(found.create_time() - (stored.run.started or 0)) < 2 and process.is_alive(found):
-                return found
-    return None
 
 
 def _stop_run(session: Session) -> None:

@@ -116,8 +116,7 @@ class Handle:
             and live.plan.adaptive
             and not live.ended
         ):
-            fixed = live.plan.model_copy(update={"minimum": None, "maximum": None})
-            self.session.link.ask("amldask_open", plan=fixed.model_dump(mode="json"), jobs={})
+            self.session.link.open_pool(live.plan.fixed())
 
     def job(self, pool: str | None) -> JobSpec:
         job = self._jobs.get((pool or self.pool).lower()) or rendering.job_for(self._settings(pool))
@@ -149,7 +148,7 @@ class Handle:
                 raise AmlDaskError(problem)
             if (
                 timeout is None
-                and link.managed
+                and link.is_managed()
                 and not pools
                 and not progress.coming
                 and link.ask("")["n_workers"] < wanted

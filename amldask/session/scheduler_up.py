@@ -18,16 +18,16 @@ from amldask.pools.messages import SessionLimits
 from amldask.pools.record import Record, SchedulerRecord
 from amldask.scheduler import process
 from amldask.session import Say, addresses
-from amldask.session.down import close_out, end_stale
+from amldask.session.books import close_out
 from amldask.session.finding import Finder, only
 from amldask.session.session import TURN, Session, turn
+from amldask.session.stale import end_stale
 from amldask.settings import Settings
 from amldask.settings.dask_config import shared_dask_config
 from amldask.settings.layers import flag
 
 LIMITS = tuple(SessionLimits.model_fields)
 START_TIME = 180.0
-LOCAL_NOTICE = "Local backend: pools are processes on this machine, not Azure nodes."
 
 
 @contextmanager
@@ -103,7 +103,7 @@ def _choose(finder: Finder) -> tuple[Session, Link | None]:
         session = Session(session.name, settings.owner, finder.backend)
     elif link is None and stored and not stored.ended and stored.scheduler and not stored.scheduler.own:
         with suppress(SchedulerError):  # A session that joined a scheduler stays with it while it lives.
-            link = session.link if session.link and session.link.identity else None
+            link = session.link if session.link and session.link.identity() else None
     return session, link
 
 
@@ -225,7 +225,7 @@ def _start(session: Session, settings: Settings, say: Say) -> None:
 def _answers(session: Session) -> bool:
     assert session.link
     with suppress(SchedulerError):
-        return session.link.listening() and bool(session.link.identity)
+        return session.link.listening() and bool(session.link.identity())
     return False
 
 

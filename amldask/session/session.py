@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,6 +22,8 @@ from amldask.scheduler import process
 
 #: Seconds for which a command waits for another on the same session.
 TURN = 300.0
+#: Seconds for a scheduler to answer before a command goes on without its help.
+SHORT = 5.0
 
 
 @dataclass
@@ -84,8 +86,7 @@ class Session:
         had_link = self.link is not None
         if had_link:
             import_module("distributed")  # Threads that import a package at once may deadlock.
-        looks = [lambda: self._list(survey), lambda: self._ask_scheduler(survey, patience)]
-        jobs.side_by_side(lambda look: look(), looks)
+        jobs.together(lambda: self._list(survey), lambda: self._ask_scheduler(survey, patience))
         if not had_link and (bound := [job for job in survey.live if job.labels.get("dask_scheduler")]):
             self.link = link_of(bound[-1])
             self.__dict__.pop("process", None)
@@ -124,6 +125,21 @@ class Session:
         except SchedulerError as error:
             certain = error.gone and not self.process and is_nearby(self.link.address)
             survey.scheduler, survey.scheduler_error = "gone" if certain else "unknown", str(error)
+
+    def tell(self, operation: str, **arguments: object) -> bool:
+        """Tells the scheduler, if it is one of ours. False if it may be there and does not answer."""
+        if self.link is None or (self.started_here and not self.process):
+            return True
+        try:
+            if self.link.is_managed(SHORT):
+                self.link.ask(operation, 3 * SHORT, **arguments)
+        except SchedulerError as error:
+            return error.gone and not self.process
+        return True
+
+    def note(self, change: Callable[[Record], object]) -> None:
+        if self.record:  # A record of that name may otherwise be another owner's.
+            record.note(self.name, change)
 
     def serves(self, job: Job) -> bool:
         """Whether the job was made for the session's present scheduler, and not an earlier one."""

@@ -12,7 +12,7 @@ from amldask.pools.link import host_and_port
 from amldask.pools.messages import PoolReport, Report
 from amldask.pools.record import Record
 from amldask.scheduler.links import dashboard_link, tunnel_command
-from amldask.session import down
+from amldask.session import books
 from amldask.session.session import Session, Survey
 
 #: Seconds that `status` waits for a scheduler.
@@ -25,7 +25,7 @@ IDLING = 0.2
 def describe(session: Session) -> dict[str, Any]:
     """It uses the session's last survey."""
     survey = session.last_survey or session.survey(PATIENCE)
-    down.settle(session, survey)
+    books.settle(session, survey)
     stored, report = session.record, survey.report
     live = survey.live + [_unread(name, stored, report) for name in sorted(survey.unknown)]
     pools = _pools(session, survey, live)
@@ -97,7 +97,9 @@ def past(stored: Record | None) -> dict[str, Any]:
     history = [{"name": name, **{key: getattr(job, key) for key in fields}} for name, job in ended.items()]
     run = None
     if stored and stored.run:
-        state = "running" if down.run_process(stored) else "lost" if stored.run.exit_code is None else "ended"
+        state = (
+            "running" if books.run_process(stored) else "lost" if stored.run.exit_code is None else "ended"
+        )
         run = {"script": stored.run.script, "state": state, "exit_code": stored.run.exit_code}
     return {"history": sorted(history, key=lambda entry: entry["ended"] or 0), "run": run}
 
@@ -158,9 +160,11 @@ def _state(jobs: Sequence[Job], session: Session, survey: Survey) -> str:
             return "ending"
         if survey.scheduler == "gone" or not session.serves(job):
             return "stale"
+        if told.empty:
+            return "degraded"
         if told.ready or (survey.scheduler == UNKNOWN and job.status == "Running"):
             return "running"
-        return "degraded" if told.empty else "starting" if job.status == "Running" else job.status.lower()
+        return "starting" if job.status == "Running" else job.status.lower()
 
     states = list(dict.fromkeys(map(of, jobs)))
     return ", ".join(states) or "waiting for work"

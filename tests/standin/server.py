@@ -196,7 +196,12 @@ def token(azure, request):
     parts = [json.dumps(part).encode() for part in ({"alg": "none", "typ": "JWT"}, claims, "unsigned")]
     text = ".".join(base64.urlsafe_b64encode(part).decode().rstrip("=") for part in parts)
     azure.tokens[text] = client
-    return {"access_token": text, "expires_on": now + 3600, "token_type": "Bearer"}
+    return {
+        "access_token": text,
+        "expires_on": now + 3600,
+        "token_type": "Bearer",
+        "resource": request.query["resource"],
+    }
 
 
 class Server(ThreadingHTTPServer):

@@ -1,0 +1,112 @@
+"""The package's shape: which way imports point, what is public, and what a quick command may load."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+import amldask
+from amldask.cli.tasks import namespace
+from tests.support import ROOT
+
+PACKAGE = ROOT / "amldask"
+#: Each may import only those that come after it.
+LAYERS = [
+    "__main__",
+    "cli",
+    "discovery",
+    "cluster",
+    "manager",
+    "_mapping",
+    "session",
+    "scheduler",
+    "checks",
+    "pools",
+    "network",
+    "backends",
+    "planning",
+    "settings",
+    "state",
+    "assets",
+    "errors",
+    "node",
+]
+#: Nodes have Dask and what it depends on, and nothing else. dask-cuda is used only where it is found.
+ON_NODES = {
+    "dask",
+    "distributed",
+    "cloudpickle",
+    "packaging",
+    "psutil",
+    "dask_cuda",
+    *sys.stdlib_module_names,
+}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_down():
+    wrong = []
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for name in imports(path):
+            top, _, rest = name.partition(".")
+            if top == "amldask":
+                allowed = rest.partition(".")[0] in LAYERS[LAYERS.index(layer) :]
+            else:
+                allowed = top != "tests" and (layer != "node" or top in ON_NODES)
+            wrong += [] if allowed else [f"{path.relative_to(ROOT)} imports {name}"]
+    assert wrong == []
+
+
+def test_the_public_names():
+    assert dir(amldask) == ["AMLCluster", "AmlDaskError", "DaskManager", "connect"]
+    assert all(getattr(amldask, name).__doc__ for name in dir(amldask))
+
+
+def test_every_flag_has_help():
+    assert [
+        (name, each.name)
+        for name, task in namespace.tasks.items()
+        for each in task.get_arguments()
+        if not each.help
+    ] == []
+
+
+@pytest.mark.parametrize(
+    "command, unwanted",
+    [
+        ("--list", ("azure", "dask", "distributed", "rich")),
+        ("--help deploy-network", ("azure", "dask", "distributed", "rich")),
+        ("scheduler-up status down", ("azure",)),
+    ],
+)
+def test_quick_and_local_commands_load_no_sdk(command, unwanted):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "amldask", *command.split()],
+        capture_output=True,
+        text=True,
+    )
+    loaded = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "invoke" in loaded and not loaded & set(unwanted)
+
+
+def test_bash_completes_tasks_and_flags(cli):
+    script = cli("--print-completion-script", "bash").stdout
+    complete = (
+        'COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _complete_amldask "$1" "${@: -1}"; echo "${COMPREPLY[@]}"'
+    )
+    program = f'PATH="{sys.prefix}/bin:$PATH"\n{script}\n{complete}'
+
+    def offered(*words):
+        return subprocess.check_output(["bash", "-c", program, "bash", "amldask", *words], text=True).split()
+
+    assert offered("poo") == ["pool-up"]
+    assert sorted(offered("pool-up", "--no")) == ["--no-wait", "--nodes"]
