@@ -37,7 +37,8 @@ def scheduler_frozen(azure):
 
 def network_cut(azure):
     up()
-    rules = "table ip cut { chain in { type filter hook input priority 0; tcp dport 8786 drop; tcp sport 8786 drop; }; }"
+    chain = "type filter hook input priority 0; tcp dport 8786 drop; tcp sport 8786 drop;"
+    rules = f"table ip cut {{ chain incoming {{ {chain} }}; }}"
     subprocess.run(["nft", rules], check=True)
 
 

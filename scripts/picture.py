@@ -9,6 +9,7 @@ from benchmarks import setting
 from tests import guard
 from tests.support import ROOT, Cli
 
+COLOURS = ("#e6edf3", "#7ee787")
 COMMANDS = ("pool-up --pool cpu --nodes 2", "status")
 
 
@@ -23,11 +24,11 @@ def main():
             lines += [f"$ amldask {command}", *(done.stderr + done.stdout).splitlines(), ""]
     width, height = 32 + 8 * max(map(len, lines)), 14 + 19 * len(lines)
     texts = [
-        f'<text x="16" y="{26 + 19 * row}" fill="{"#7ee787" if line.startswith("$") else "#e6edf3"}">{escape(line)}</text>'
+        f'<text x="16" y="{26 + 19 * row}" fill="{COLOURS[line[:1] == "$"]}">{escape(line)}</text>'
         for row, line in enumerate(lines)
     ]
     (ROOT / "docs" / "images" / "terminal.svg").write_text(
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}"\n'
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" viewBox="0 0 {width} {height}"\n'
         ' font-family="ui-monospace, Menlo, Consolas, monospace" font-size="13" xml:space="preserve">\n'
         '<rect width="100%" height="100%" rx="8" fill="#161b22"/>\n' + "\n".join(texts) + "\n</svg>\n"
     )
