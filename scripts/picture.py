@@ -3,6 +3,7 @@
 python -m scripts.picture
 """
 
+import re
 from html import escape
 
 from benchmarks import setting
@@ -21,7 +22,8 @@ def main():
         Cli()("scheduler-up", "--session", "analysis")
         for command in COMMANDS:
             done = Cli()(*command.split())
-            lines += [f"$ amldask {command}", *(done.stderr + done.stdout).splitlines(), ""]
+            output = re.sub(r"\?wsid=\S+", "?...", done.stderr + done.stdout)
+            lines += [f"$ amldask {command}", *output.splitlines(), ""]
     width, height = 32 + 8 * max(map(len, lines)), 14 + 19 * len(lines)
     texts = [
         f'<text x="16" y="{26 + 19 * row}" fill="{COLOURS[line[:1] == "$"]}">{escape(line)}</text>'
@@ -29,7 +31,8 @@ def main():
     ]
     (ROOT / "docs" / "images" / "terminal.svg").write_text(
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" viewBox="0 0 {width} {height}"\n'
-        ' font-family="ui-monospace, Menlo, Consolas, monospace" font-size="13" xml:space="preserve">\n'
+        ' font-family="ui-monospace, Menlo, Consolas, monospace" font-size="13">\n'
+        "<style>text { white-space: pre }</style>\n"
         '<rect width="100%" height="100%" rx="8" fill="#161b22"/>\n' + "\n".join(texts) + "\n</svg>\n"
     )
 

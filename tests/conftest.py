@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from tests import guard
 from tests.forked import ForkedCli, Zygote
 from tests.standin import StandIn
-from tests.support import Cli, own_processes
+from tests.support import FOREIGN, Cli, own_processes
 
 ISOLATED = guard.install()
 
@@ -17,18 +17,12 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-FOREIGN = (
-    "AMLDASK_",
-    "AMLHPC_",
-    "AZURE",
-    "ARM_",
-    "CI_",
-    "DASK_",
-    "MSI_",
-    "SUBSCRIPTION",
-    "APPSETTING_",
-    "XDG_",
-)
+#: These start first, so that no process is left with a long test when the others have finished.
+SLOW = ("test_faults", "test_docs", "test_adaptive", "test_main_job", "test_enforced", "test_guards")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in SLOW)
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import import_module, metadata
 
-from tests.support import ROOT, Cli
+from tests.support import FOREIGN, ROOT, Cli
 
 PRELOAD = (
     "azure.ai.ml",
@@ -33,8 +33,8 @@ class Zygote:
         self.socket, theirs = socket.socketpair(
             type=socket.SOCK_SEQPACKET if sys.platform == "linux" else socket.SOCK_DGRAM
         )
-        variables = os.environ | {"GUARD_LOG": str(folder / "refused.log"), "HOME": str(folder)}
-        variables.pop("ARM_CLOUD_METADATA_URL", None)
+        variables = {name: value for name, value in os.environ.items() if not name.startswith(FOREIGN)}
+        variables |= {"GUARD_LOG": str(folder / "refused.log"), "HOME": str(folder)}
         command = [sys.executable, "-m", __name__, str(theirs.fileno())]
         self.process = subprocess.Popen(
             command, cwd=ROOT, env=variables, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL

@@ -18,6 +18,19 @@ from tests.standin.server import GROUP, SUBSCRIPTION, WORKSPACE
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
+#: Variables that would carry a real workspace, or an earlier test, into this one.
+FOREIGN = (
+    "AMLDASK_",
+    "AMLHPC_",
+    "AZURE",
+    "ARM_",
+    "CI_",
+    "DASK_",
+    "MSI_",
+    "SUBSCRIPTION",
+    "APPSETTING_",
+    "XDG_",
+)
 
 
 class Cli:

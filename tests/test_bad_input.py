@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from tests.standin.server import SUBSCRIPTION
 from tests.standin.workspace import cluster
 from tests.support import free_port, own_processes, write
 
@@ -60,6 +61,18 @@ def test_a_port_in_use(azure, task):
 def test_a_half_configured_workspace_is_never_a_local_run(azure, task, monkeypatch):
     monkeypatch.delenv("SUBSCRIPTION")
     assert "Set subscription in amldask.yaml" in refused(task, azure, "pool-up")
+
+
+def test_a_live_session_remembers_the_part_that_a_flag_gave(azure, task, monkeypatch):
+    monkeypatch.delenv("SUBSCRIPTION")
+    task("scheduler-up", "--backend", "local")
+    assert "not fully configured" in task("pool-up", code=1).stderr
+    task("down")
+
+    azure.hold = True
+    task("scheduler-up", "--subscription", SUBSCRIPTION)
+    jobs = task.json("pool-up", "--no-wait")["jobs"]
+    assert task.json("down")["ended"] == jobs == list(azure.jobs)
 
 
 def test_a_failed_sign_in(azure, task):

@@ -56,7 +56,7 @@ def test_its_links_tasks_and_flags_exist(page):
             headings = re.findall(r"(?m)^#+ (.*)", linked.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
     for name, rest in re.findall(r"`amldask ([a-z][\w-]*)([^`]*)`", text):
-        known = {f"--{each.name}" for each in namespace.tasks[name].get_arguments()}
+        known = {f"--{each.names[0]}" for each in namespace.tasks[name].get_arguments()}
         assert set(re.findall(r"--[a-z][\w-]*", rest)) <= known, (name, rest)
 
 

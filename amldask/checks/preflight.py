@@ -44,8 +44,7 @@ def check_ceiling(settings: Settings, elsewhere: int) -> None:
         others = f", beside {elsewhere} in other pools," if elsewhere else ""
         raise AmlDaskError(
             f"{count(wanted, 'node')}{others} would pass the session's ceiling of {ceiling} that "
-            "limits.nodes "
-            "sets. Ask for fewer."
+            "limits.nodes sets. Ask for fewer."
         )
 
 

@@ -38,7 +38,7 @@ def down(
     from amldask.session.session import SHORT
 
     timeout = 0 if how["no_wait"] else timeout_seconds(how["timeout"], down.TIMEOUT)
-    finder, outcome = Finder(settings), down.Outcome()
+    finder, outcome = Finder(settings, creating=False), down.Outcome()
     sessions, over = (_orphans(finder, yes), []) if orphans else chosen(finder, all, SHORT, survey=False)
     try:
         for session in sessions + ([] if pool else over):
@@ -91,13 +91,13 @@ def _orphans(finder: Finder, yes: bool) -> list[Session]:
         assert survey
         if finder.settings.session not in (None, session.name) or not survey.live:
             continue
-        if survey.scheduler == "gone":
+        if survey.scheduler == "gone" and all(map(session.serves, survey.live)):
             found.append(session)
             say(
                 f"Session {session.name} of {session.owner}: "
                 f"{count(sum(job.nodes for job in survey.live), 'node')}, no scheduler."
             )
-        elif survey.scheduler == "unknown":
+        elif survey.scheduler != "up":
             say(
                 f"Leaving session {session.name} of {session.owner}, whose scheduler may be up. "
                 f"{survey.scheduler_error}"

@@ -30,7 +30,7 @@ def status(settings: Settings, pool: str | None, all: bool, all_users: bool, jso
     from amldask.session import books, status
     from amldask.session.finding import Finder
 
-    finder = Finder(settings)
+    finder = Finder(settings, creating=False)
     sessions, over = (
         (finder.everyones(status.PATIENCE), []) if all_users else chosen(finder, all, status.PATIENCE)
     )
@@ -73,7 +73,7 @@ def logs(settings: Settings, pool: str | None, node: str | None, follow: bool, j
 
     if follow and json:
         raise AmlDaskError("--follow prints text as it comes, so it cannot be used with --json.")
-    finder = Finder(settings)
+    finder = Finder(settings, creating=False)
     session = finder.named(settings.session) if settings.session else only(finder.running())
     session = (
         session

@@ -100,4 +100,5 @@ class Report(Message):
         return next((job for job in self.jobs if job.name == name), None) or JobReport(name=name)
 
     def pool(self, session: str, name: str) -> PoolReport | None:
-        return next((p for p in self.pools if (p.plan.session, p.plan.name) == (session, name)), None)
+        named = (pool for pool in self.pools if pool.plan.name.lower() == name.lower())
+        return next((pool for pool in named if pool.plan.session == session), None)

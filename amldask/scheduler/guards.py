@@ -96,9 +96,8 @@ class Guards:
             self._idle_warning = since, now
             loss = " and the results that they hold are lost" if held else ""
             self.roster.warn(
-                f"No task has run for {duration(now - since)}. In {duration(notice)} the pools "
-                f"end{loss}, unless "
-                f"one runs. `amldask scheduler-up --{name}-timeout` changes this limit."
+                f"No task has run for {duration(now - since)}. In {duration(notice)} the pools end{loss}, "
+                f"unless one runs. `amldask scheduler-up --{name}-timeout` changes this limit."
             )
         due = max(since + limit, self._idle_warning[1] + notice if self._idle_warning else 0)
         self.countdown[name] = max(due - now, 0)

@@ -123,8 +123,9 @@ class Steward:
             return False
         if job.ended:
             return job.lost or now >= job.cancel_at
+        own = job.pool.plan.session == self.stored.session  # Another's may be in another workspace.
         return job.lost or (
-            job.started is None and (job.pool.plan.adaptive or now - job.submitted > WATCH_AFTER)
+            own and not job.started and (job.pool.plan.adaptive or now - job.submitted > WATCH_AFTER)
         )
 
     async def _look(self, due: list[Job]) -> None:

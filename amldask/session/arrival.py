@@ -62,8 +62,7 @@ def wait(session: Session, receipt: Receipt, timeout: float | None, say: Say, sh
             fate = "What this command submitted is cancelled" if taken else "Its jobs, from before, go on"
             raise AmlDaskError(
                 f"Pool {receipt.pool} was not ready within {duration(timeout or 0)} ({progress.text}). "
-                f"{fate}. "
-                "Allow more with --timeout, or look for the cause with `amldask doctor`."
+                f"{fate}. Allow more with --timeout, or look for the cause with `amldask doctor`."
             )
         watcher.pause()
     if blocked := session.link.unreachable(progress.ready):

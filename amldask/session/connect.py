@@ -13,7 +13,7 @@ from amldask.session import status
 from amldask.session.finding import Finder, only
 from amldask.session.run import RUN_VARIABLE
 from amldask.session.session import Session
-from amldask.settings import load_settings
+from amldask.settings import Settings, load_settings
 
 
 class SessionClient(Client):
@@ -31,7 +31,11 @@ def connect(session: str | None = None, **options: Any) -> Client:
 
     Other keywords go to `distributed.Client`.
     """
-    found = live_session(Finder(load_settings(session=session or os.environ.get(RUN_VARIABLE))))
+    if session is None and (session := os.environ.get(RUN_VARIABLE)):
+        settings = Settings.model_construct(session=session)  # The run's flags may have overridden the rest.
+    else:
+        settings = load_settings(session=session)
+    found = live_session(Finder(settings, creating=False))
     assert found.link
     client = SessionClient(found.link.address, **{"security": keys.security(found.link.key), **options})
     client._link = status.links(found)["dashboard"]

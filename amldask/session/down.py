@@ -50,10 +50,8 @@ def down(
         session.reload()
         if before != session.record:
             session.listed = None
-        if (
-            not session.tell("amldask_close", session=session.name, pool=None, detail=BY_USER)
-            and not keep_scheduler
-        ):
+        answers = session.tell("amldask_close", session=session.name, pool=None, detail=BY_USER)
+        if not answers and not keep_scheduler:
             _stop_scheduler(session, patience=0)  # It is frozen, and must not wake up to buy nodes.
         survey = _sure_survey(session)
         names = [*(job.name for job in survey.live), *survey.unknown]
@@ -65,6 +63,8 @@ def down(
         outcome = end_jobs(session, names, "user", BY_USER, timeout, survey)
         if survey.error:
             outcome.problems.append(f"Session {session.name} may have other jobs. {survey.error}")
+        if not answers and keep_scheduler:
+            outcome.problems.append("The scheduler does not answer, so an adaptive pool may grow again.")
         if not alone:
             outcome.remaining |= dict.fromkeys(survey.absent, "another command may be submitting it")
         if not keep_scheduler:
@@ -83,14 +83,7 @@ def down_pool(
     with turn(session.name, patience=60):
         session.reload()
         survey = _sure_survey(session)
-        reported = next(
-            (
-                p
-                for p in survey.report.pools
-                if (p.plan.session, p.plan.name.lower()) == (session.name, pool.lower())
-            ),
-            None,
-        )
+        reported = survey.report.pool(session.name, pool)
         if reported and not reported.ended:
             session.tell("amldask_close", session=session.name, pool=pool, detail=BY_USER)
             survey = session.survey(SHORT) if reported.plan.adaptive else survey
@@ -136,8 +129,8 @@ def move_data(
     if obstacle and not force:
         raise AmlDaskError(
             f"Nothing was ended, since the data of {what} could not be moved: {obstacle.rstrip('.')}. "
-            "Release the "
-            "results or add another pool first; `amldask down --keep-scheduler` ends all pools regardless."
+            "Release the results or add another pool first; `amldask down --keep-scheduler` ends all pools "
+            "regardless."
         )
 
 
@@ -165,7 +158,9 @@ def end_jobs(
     if names:
         session.note(explain)
         outcome.add(jobs.end(session.backend, names, session.name, timeout))
-    settle(session, survey or Survey(), also=set(names) - outcome.remaining.keys())
+    if (final := set(names) - outcome.remaining.keys()) and (survey is None or survey.scheduler == "up"):
+        session.tell("amldask_end", jobs=list(final), reason=reason, detail=detail, final=True)
+    settle(session, survey or Survey(), also=final)
     return outcome
 
 
@@ -198,12 +193,11 @@ def _stop_scheduler(session: Session, patience: float, survey: Survey | None = N
         stopped = process.stop(session.process, patience)
         session.reload()
         return stopped
-    if (
-        session.link and survey and survey.scheduler == "up" and _owns_scheduler(session)
-    ):  # Not on this machine.
+    link = session.link
+    if link and survey and survey.scheduler == "up" and _owns_scheduler(session):  # On another machine.
         with suppress(SchedulerError):
-            session.link.ask("terminate", SHORT)
-        return state.wait_until(lambda link=session.link: not link.listening(), patience)  # type: ignore[misc]
+            link.ask("terminate", SHORT)
+        return state.wait_until(lambda: not link.listening(), patience)
     return True
 
 

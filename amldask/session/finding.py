@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import astuple
 from functools import cached_property
 
 import psutil
@@ -17,14 +18,24 @@ from amldask.pools.record import Record
 from amldask.scheduler import process
 from amldask.session.session import Session
 from amldask.settings import Settings, Workspace, resolve_workspace
+from amldask.settings.workspace import PARTS, workspace_parts
 
 
 class Finder:
     """A session is known by its owner and its name. Its record remembers its workspace."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, creating: bool = True) -> None:
         self.settings = settings
-        self.workspace = resolve_workspace(settings)
+        try:
+            self.workspace = resolve_workspace(settings)
+        except AmlDaskError:
+            # A ComputeInstance names no subscription, which may have come from a flag of an earlier command.
+            parts = {key: value.lower() for key, value in workspace_parts(settings)[0].items()}
+            live = [stored.workspace for stored in self.records() if not stored.ended]
+            agreeing = {each for each in live if each and parts.items() <= _parts(each).items()}
+            if len(agreeing) != 1 and (creating or not live):
+                raise
+            self.workspace = agreeing.pop() if len(agreeing) == 1 else None
         #: Why the workspace's jobs could not be listed, if a search has needed that.
         self.blind: AmlDaskError | None = None
         self._backends: dict[Workspace | None, Backend] = {}
@@ -113,6 +124,10 @@ class Finder:
                 f"You are {session.owner}, and session {session.name} belongs to {', '.join(owners)}. "
                 f"If that is you too, add --owner {owners[0]}."
             )
+
+
+def _parts(workspace: Workspace) -> dict[str, str]:
+    return dict(zip(PARTS, (value.lower() for value in astuple(workspace)), strict=True))
 
 
 def restored_records() -> list[Record]:

@@ -67,7 +67,7 @@ class Handle:
 
     def attach(self) -> None:
         """Takes up a live session, with the settings that its pools last had."""
-        self.session = live_session(Finder(self.settings))
+        self.session = live_session(Finder(self.settings, creating=False))
         assert self.session.link
         plans = [pool.plan for pool in self.session.link.report().pools if pool.plan.session == self.name]
         for plan in plans:

@@ -34,7 +34,7 @@ def choose_nodes(
         raise AmlDaskError(
             f"Session {session.name} has had no pool {pool}; it has had {', '.join(set(known.values()))}."
         )
-    if node in (None, "all") or node.isdecimal():  # type: ignore[union-attr]
+    if node is None or node == "all" or node.isdecimal():
         return names, int(node) if node and node.isdecimal() else None
     for name in names:
         if found := re.fullmatch(rf"(?:.*-)?{re.escape(name)}(?:[:/-](\d+)(?:-\d+)?)?", node or ""):

@@ -180,8 +180,7 @@ def _prepare(session: Session, settings: Settings, host: str, say: Say, foregrou
     elif host != addresses.LOOPBACK or not local:
         say(
             f"Without --tls, anyone who can reach {host}:{port}, other jobs in the workers' subnets "
-            "included, "
-            "can run code as you and as this machine's identity."
+            "included, can run code as you and as this machine's identity."
         )
     if not local and port not in addresses.SCHEDULER_PORTS:
         say(f"Warning: the usual network rules do not open port {port}; `amldask doctor` checks yours.")
