@@ -16,7 +16,7 @@ def spread(values, unit):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("names", nargs="*", help=f"some of: {', '.join(peers.ALL)}")
     args = parser.parse_args()
     setting.install_peers()

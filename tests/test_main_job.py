@@ -64,6 +64,7 @@ def test_a_grown_pool_has_unique_names_and_work_can_be_aimed_at_it(azure, task):
         assert len(set(client.run(lambda dask_worker: dask_worker.local_directory).values())) == 12
         assert client.submit(lambda: 7, resources={"pool-cpu": 1}).result() == 7
         assert client.submit(lambda: __import__("importlib.util").util.find_spec("amldask")).result() is None
+        assert len(set(client.run(hash, "the same on every node").values())) == 1
         scattered = client.scatter(list(range(24)))
         assert "cannot go from 6 to 4 nodes" in task("pool-up", "--nodes", 4, code=1).stderr
         assert (
@@ -88,6 +89,7 @@ def test_every_listener_is_private_and_in_range_even_after_a_restart(task):
             worker["memory_limit"] for worker in client.scheduler_info(n_workers=-1)["workers"].values()
         ]
         assert 0.5 * psutil.virtual_memory().total / 8 < sum(limits) <= psutil.virtual_memory().total
+        assert len(set(client.run(lambda: __import__("numpy").random.rand()).values())) == 4
         client.restart()
         assert client.submit(lambda: 1).result() == 1
     assert listeners() == ({"127.0.0.1"}, list(range(31000, 31008)))

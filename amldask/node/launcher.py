@@ -7,15 +7,14 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import gc
 import json
-import multiprocessing.forkserver
 import multiprocessing.util
 import os
 import shutil
 import signal
 import socket
 import sys
-import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -23,12 +22,23 @@ from importlib.util import find_spec
 from typing import Any
 
 from amldask.node.layout import port_shortage, split_node
-from amldask.node.prepare import Stop, check_software, fetch_key, link_mounts, log, make_scratch, visible_gpus
+from amldask.node.prepare import (
+    Stop,
+    check_software,
+    fetch_key,
+    link_mounts,
+    log,
+    make_scratch,
+    start_fork_server,
+    visible_gpus,
+)
 
 # Runs in each worker before it registers.
 WORKER_SETUP = """
-import contextlib, pathlib
+import contextlib, pathlib, sys
 def dask_setup(worker):
+    if "numpy.random" in sys.modules:  # Forked workers would all draw the same numbers.
+        sys.modules["numpy.random"].seed()
     worker.http_server.stop()  # Nothing may reach it, and it would hold a port outside the range.
     del worker.services["dashboard"]
     worker.startup_information["amldask"] = lambda _: %r
@@ -75,36 +85,38 @@ class Node:
             if spec["gpu_expected"] and not self.gpus:
                 log(missing := "nvidia-smi shows no GPU, so workers offer none. `gpu: false` accepts that.")
                 self.warning = f"{self.warning} {missing}".strip()
-        self.configure()
+        method = self.configure()
+        gc.disable()  # Imports make no garbage, and looking for it takes a fifth of their time.
+        from dask.system import CPU_COUNT
         from distributed import Security
+        from distributed.system import MEMORY_LIMIT
+
+        gc.freeze()
+        gc.enable()
+        size = max(1, CPU_COUNT // spec["share"]), MEMORY_LIMIT // spec["share"], len(self.gpus)
+        self.layout = split_node(*size, spec["nworkers"], spec["nthreads"], spec["memory_limit"])
+        if shortage := port_shortage(self.layout.processes, *spec["ports"]):
+            raise Stop(shortage, 1)
+        if method == "forkserver":
+            start_fork_server(["numpy", "pandas"] if self.layout.processes > 2 else [])
 
         key = spec["key_url"] and fetch_key(spec["key_url"], self.scratch)
         files = {"tls_ca_file": key, "tls_worker_cert": key, "tls_worker_key": key} if key else {}
         self.security = Security(require_encryption=bool(key), **files)
 
-    def configure(self) -> None:
-        """Everything that must precede the first import of Dask."""
+    def configure(self) -> str:
+        """Everything that must precede the first import of Dask. Returns how workers are to be started."""
         if identity := os.environ.get("DEFAULT_IDENTITY_CLIENT_ID"):
             os.environ.setdefault("AZURE_CLIENT_ID", identity)  # So that abfs:// uses the cluster's identity.
         config = self.spec["config"]
         ours = config.setdefault("distributed", {})
-        for name, value in (BEFORE_SPAWN | ours.get("nanny", {}).get("pre-spawn-environ", {})).items():
-            if value is not None:
-                os.environ.setdefault(name, str(value))
         # Forked workers start in a fraction of the time and share their imports. CUDA does not survive it.
         method = "spawn" if self.gpus else "forkserver"
         method = ours.setdefault("worker", {}).setdefault("multiprocessing-method", method)
         os.environ["DASK_INTERNAL_INHERIT_CONFIG"] = base64.urlsafe_b64encode(
             json.dumps(config).encode()
         ).decode()
-        if method == "forkserver":
-            if len(tempfile.gettempdir()) > 60:
-                tempfile.tempdir = "/tmp"  # The path of the fork server's socket may not pass 107 bytes.
-            multiprocessing.forkserver.set_forkserver_preload(["distributed", "numpy", "pandas"])
-            multiprocessing.forkserver.ensure_running()
-            import distributed.utils
-
-            distributed.utils._forkserver_preload_set = True  # Or Dask imports pandas here too, for nothing.
+        return str(method)
 
     async def ask(self, operation: str, timeout: float, **arguments: Any) -> Any:
         from distributed.core import rpc
@@ -153,14 +165,8 @@ class Node:
 
     async def join(self) -> None:
         import dask
-        from dask.system import CPU_COUNT
-        from distributed.system import MEMORY_LIMIT
 
-        spec, share = self.spec, self.spec["share"]
-        shape = spec["nworkers"], spec["nthreads"], spec["memory_limit"]
-        layout = split_node(max(1, CPU_COUNT // share), MEMORY_LIMIT // share, len(self.gpus), *shape)
-        if shortage := port_shortage(layout.processes, *spec["ports"]):
-            raise Stop(shortage, 1)
+        spec, layout = self.spec, self.layout
         host, _, port = spec["scheduler"].partition("://")[2].partition(":")
         with socket.socket(type=socket.SOCK_DGRAM) as route:
             route.connect((host, int(port)))  # Sends nothing: the kernel only picks the local address.
@@ -171,7 +177,7 @@ class Node:
             **dask.config.get("distributed.worker.resources", {}),
             **spec["resources"],
         }
-        log(f"node {self.name} at {address}: {layout.processes} processes x {layout.threads} threads")
+        log(f"node {self.name} at {address}: processes={layout.processes}, threads={layout.threads}")
         if self.managed:
             about = {key: spec[key] for key in ("session", "pool", "nodes", "scheduler_id")}
             about |= {
@@ -313,8 +319,21 @@ class Node:
         return stop.code
 
 
+def start_again_with_variables(spec: dict[str, Any]) -> None:
+    """Workers are copies of this process, and some variables count only when a process starts."""
+    configured = spec["config"].get("distributed", {}).get("nanny", {}).get("pre-spawn-environ", {})
+    wanted = {**BEFORE_SPAWN, **configured}
+    missing = {
+        name: str(value) for name, value in wanted.items() if value is not None and name not in os.environ
+    }
+    os.environ.update(missing)
+    if missing and hasattr(sys, "orig_argv"):  # A Python without it is too old, which is said next.
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
 def main() -> None:
     node = Node(json.loads(os.environ["AMLDASK_NODE_SPEC"]))
+    start_again_with_variables(node.spec)
     try:
         node.prepare()
         stop = asyncio.run(node.serve())

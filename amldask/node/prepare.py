@@ -1,4 +1,4 @@
-"""Gets a node ready before Dask is imported: software, scratch space, mounts, GPUs and the TLS key."""
+"""Gets a node ready for its workers: software, scratch space, mounts, GPUs, the fork server, the TLS key."""
 
 from __future__ import annotations
 
@@ -134,6 +134,39 @@ def visible_gpus() -> list[str]:
         return subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.split()
     except (OSError, subprocess.SubprocessError):
         return []
+
+
+def start_fork_server(shared: list[str]) -> None:
+    """Starts Python's fork server as a copy of this process, which has imported Dask and has no thread yet.
+
+    Started the usual way it would import Dask again. Workers also share the modules named in `shared`.
+    """
+    from multiprocessing import forkserver, resource_tracker, util
+
+    import distributed.utils
+
+    def fork(python: str, arguments: list[str], kept: list[int]) -> int:
+        if pid := os.fork():
+            return pid
+        try:
+            util.spawnv_passfds = usual
+            forkserver._forkserver.__init__()  # type: ignore[misc]
+            for descriptor in set(range(3, 256)) - set(kept):
+                os.closerange(descriptor, descriptor + 1)  # It must see the launcher's end of its pipe close.
+            exec(arguments[-1], {})
+        finally:
+            os._exit(0)
+
+    distributed.utils._forkserver_preload_set = True  # Or Dask replaces the list.
+    if len(tempfile.gettempdir()) > 60:
+        tempfile.tempdir = "/tmp"  # The path of the fork server's socket may not pass 107 bytes.
+    forkserver.set_forkserver_preload(["distributed", *shared])
+    resource_tracker.ensure_running()
+    usual, util.spawnv_passfds = util.spawnv_passfds, fork  # type: ignore[assignment]
+    try:
+        forkserver.ensure_running()
+    finally:
+        util.spawnv_passfds = usual
 
 
 def fetch_key(url: str, folder: str) -> str:
