@@ -26,7 +26,7 @@ from amldask.planning.render import render_job
 from amldask.planning.words import shape
 from amldask.pools import keys
 from amldask.pools.messages import Report
-from amldask.session import logs, status
+from amldask.session import LOCAL_NOTICE, logs, status
 from amldask.session.handle import Handle
 
 #: `get_logs` reads the nodes' logs of this many of the latest jobs.
@@ -92,6 +92,10 @@ class AMLCluster(Cluster):
         quiet: bool,
         shutdown_on_close: bool | None,
     ) -> None:
+        if "n_workers" in settings:
+            raise AmlDaskError(
+                "n_workers is ambiguous here. Give nodes= and nworkers= for each, or call scale(n)."
+            )
         self._handle = Handle(settings, self._log)
         self._attached, self._asynchronous, self.shutdown_on_close = attach, asynchronous, shutdown_on_close
         self._operations = ThreadPoolExecutor(1)  # One, so that calls that are not awaited keep their order.
@@ -136,6 +140,8 @@ class AMLCluster(Cluster):
         return started().__await__()
 
     def _log(self, message: str) -> None:
+        if message == LOCAL_NOTICE and (None, message) in self._cluster_manager_logs:
+            return
         self._cluster_manager_logs.append((None, message))
         if not self.quiet:
             print(message, file=sys.stderr)

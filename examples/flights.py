@@ -55,7 +55,7 @@ def plot(result, path):
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for carrier in busiest:
-        line = table[carrier].dropna()
+        line = table[carrier].dropna().sort_index()
         axes.plot(line.index + AGE_STEP / 2, line, marker="o", label=carrier)
     axes.set(
         title="Flights from New York, 2013",

@@ -75,6 +75,31 @@ def test_a_live_session_remembers_the_part_that_a_flag_gave(azure, task, monkeyp
     assert task.json("down")["ended"] == jobs == list(azure.jobs)
 
 
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        ("pool-up --node 2", "Did you mean '--nodes'?"),
+        ("pool-up --nodes", "--nodes needs a value"),
+        ("run job.py --plot x.png", "arguments follow --"),
+        ("stat", "Did you mean 'status'?"),
+    ],
+)
+def test_a_mistaken_command_line(azure, task, words, message):
+    assert message in refused(task, azure, *words.split())
+
+
+def test_no_mistake_hides_a_live_pool_or_keeps_it_from_ending(azure, task):
+    azure.hold = True
+    task("pool-up", "--session", "real", "--no-wait")
+    for command in ("status", "down"):
+        assert "these are live: real" in task(command, "--session", "rael").stderr
+    assert "these are live: cpu" in task("status", "--pool", "cup").stdout
+
+    write("amldask.yaml", "node: 2")
+    assert "Nothing was ended" in task("down", code=1).stderr and azure.live_jobs()
+    assert "Did you mean 'nodes'" in task("down", "--all", code=1).stderr and not azure.live_jobs()
+
+
 def test_a_failed_sign_in(azure, task):
     azure.signed_out = True
     assert "az login" in refused(task, azure, "pool-up")

@@ -76,8 +76,10 @@ def test_sizes_are_never_ambiguous(azure):
 
 
 def test_mistakes_and_failures_raise_with_the_reason(azure):
-    with pytest.raises(AmlDaskError, match="Did you mean 'nworkers'"):
+    with pytest.raises(AmlDaskError, match="Give nodes= and nworkers="):
         AMLCluster(n_workers=2)
+    with pytest.raises(AmlDaskError, match="Did you mean 'nthreads'"):
+        AMLCluster(threads=2)
     with pytest.raises(AmlDaskError, match="no cluster 'nope'"):
         AMLCluster(pool="nope")
     with pytest.raises(AmlDaskError, match="no live scheduler"):

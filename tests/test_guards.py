@@ -42,6 +42,9 @@ def test_the_idle_limit_waits_for_a_long_task_then_warns_and_ends_the_pools(azur
         long.release()
         until(lambda: job.status == "Completed")
         assert "unless one runs" in warnings_sent(client)
+        after_lunch = client.submit(abs, -1)
+        until(lambda: "no live pool. No task ran for 2s" in warnings_sent(client))
+        after_lunch.cancel()
     assert job.exit_codes() == [0, 0] and not azure.seen("POST")
 
     azure.signed_out = False

@@ -176,5 +176,5 @@ def test_tasks_chain_under_invoke_and_refuse_dry(cli):
     write("tasks.py", (ROOT / "tasks.py").read_text())
     assert "--dry" in cli("--dry", "scheduler-up", program="invoke", code=1).stderr
     output = cli("scheduler-up", "status", "down", "status", program="invoke").stdout
-    assert "No pool is live" in output and "No live session" in output
+    assert "No pool to show" in output and "No live session" in output
     assert "--detach" in cli("run", "--help", program="invoke").stdout

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from amldask.cli.declare import Flag
-from amldask.cli.output import name_backend
+from amldask.cli.output import name_backend, say
 from amldask.errors import AmlDaskError
 
 if TYPE_CHECKING:
@@ -26,13 +26,20 @@ def chosen(
         if survey and not session.record and not session.survey(patience).jobs:
             if error := session.last_survey and session.last_survey.error:
                 raise AmlDaskError(f"The state of session {session.name} is unknown. {error}")
-            finder.refuse_anothers(session)
+            explain_unknown(finder, session)
             return [], []
         return [session], []
     live, over = finder.mine(patience)
     if not every:
         only(live, " or take all with --all")
     return live, over
+
+
+def explain_unknown(finder: Finder, session: Session) -> None:
+    """A mistyped name must not read as "nothing is running"."""
+    finder.refuse_anothers(session)
+    if others := [stored.session for stored in finder.records() if not stored.ended]:
+        say(f"Warning: you have no session {session.name}, but these are live: {', '.join(others)}.")
 
 
 def workspace_of(finder: Finder, sessions: list[Session]) -> Any:

@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from invoke import Collection, Context, Exit, Program, Task
@@ -52,12 +53,17 @@ class Command(Task):  # type: ignore[type-arg]
 
 
 def command(
-    *, settings: Iterable[str] = (), flags: Mapping[str, Flag] | None = None, positional: str | None = None
+    *,
+    settings: Iterable[str] = (),
+    flags: Mapping[str, Flag] | None = None,
+    positional: str | None = None,
+    urgent: bool = False,
 ) -> Callable[[Callable[..., int | None]], Command]:
     """Declares a task with a flag for each of `settings`, the workspace's keys and `flags`.
 
     The function is called with the loaded Settings and, by keyword, `flags` (None or False when absent).
     It returns its exit code, or None for success. Its docstring is the task's help.
+    Given --session or --all, an `urgent` task runs on its flags alone if the other settings are faulty.
     """
     keys = [*settings, *WORKSPACE_KEYS]
     own = dict(flags or {})
@@ -73,7 +79,8 @@ def command(
                 if context.config.run.dry:
                     raise AmlDaskError("--dry cannot stop this task from acting. Use `render` or --what-if.")
                 chosen = {key: given[key] for key in keys if given[key] not in (None, False, [])}
-                code = function(load_settings(**chosen), **{name: given[name] for name in own})
+                act = partial(function, **{name: given[name] for name in own})
+                code = _despite_mistakes(act, chosen, given) if urgent else act(load_settings(**chosen))
             except AmlDaskError as error:
                 raise Exit(f"Error: {error}", 1) from None
             except KeyboardInterrupt:
@@ -100,6 +107,26 @@ def command(
         return task
 
     return declare
+
+
+def _despite_mistakes(
+    act: Callable[[Settings], int | None], chosen: dict[str, Any], given: dict[str, Any]
+) -> int | None:
+    """A typo in amldask.yaml must not keep nodes billing. As it may name the session, none is guessed."""
+    try:
+        settings = load_settings(**chosen)
+    except AmlDaskError as mistake:
+        try:
+            settings = Settings.model_validate(chosen)
+        except ValueError:
+            raise mistake from None
+        if not (given["session"] or given["all"]):
+            raise AmlDaskError(f"{mistake} Nothing was ended; with --session or --all it would be.") from None
+        act(settings)
+        raise AmlDaskError(
+            f"{mistake} Sessions that only the settings lead to were not looked for."
+        ) from None
+    return act(settings)
 
 
 def spare_the_collector() -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from amldask.cli.choosing import ALL, chosen, workspace_of
+from amldask.cli.choosing import ALL, chosen, explain_unknown, workspace_of
 from amldask.cli.declare import JSON, Flag, command, timeout_seconds
 from amldask.cli.output import confirm, print_json, say
 from amldask.errors import AmlDaskError
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         "no_wait": Flag("Return once the cancels are accepted.", switch=True),
         "json": JSON,
     },
+    urgent=True,
 )
 def down(
     settings: Settings, pool: str | None, all: bool, orphans: bool, yes: bool, json: bool, **how: Any
@@ -57,7 +58,7 @@ def down(
         say("\nInterrupted: jobs may still bill. Run `amldask down` again.")
         raise
     if settings.session and sessions and not (sessions[0].record or outcome.ended or outcome.complaint()):
-        finder.refuse_anothers(sessions[0])
+        explain_unknown(finder, sessions[0])
     if finder.blind:
         outcome.problems.append(f"Whether you have other sessions is unknown. {finder.blind}")
     workspace = workspace_of(finder, sessions)
@@ -75,7 +76,10 @@ def down(
             stopped = [
                 each.name for each in sessions if each.record and not pool and not how["keep_scheduler"]
             ]
-            print("No job was live." + "".join(f" Session {name} has ended." for name in stopped), flush=True)
+            print(
+                "There was no job to end." + "".join(f" Session {name} has ended." for name in stopped),
+                flush=True,
+            )
     if complaint:
         say(f"Error: {complaint}")
     return bool(complaint)

@@ -69,7 +69,8 @@ def scheduler_up(settings: Settings, foreground: bool, json: bool) -> None:
         name_backend(session.backend.workspace)
         links = status.links(session)
         say(f"Session {session.name}. Dashboard: {links['dashboard']}")
-        say(f"From another machine, first open a tunnel: {links['tunnel']}")
+        if session.backend.workspace:
+            say(f"From another machine, first open a tunnel: {links['tunnel']}")
         if json:
             print_json(
                 session.backend.workspace,
@@ -87,6 +88,7 @@ def scheduler_up(settings: Settings, foreground: bool, json: bool) -> None:
     with scheduler_up.opened(finder, say) as (session, _):
         if bundle and session.link:
             code.send(session.link, bundle)
+            say("Sent your code to the scheduler and the workers.")
         announce(session)
 
 

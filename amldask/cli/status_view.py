@@ -40,7 +40,7 @@ def _session(session: Entry, owners: bool) -> None:
         print_table(POOL_HEADINGS, map(pool_row, session["pools"]))
         print()
     else:
-        print("Its pools are unknown." if session["state"] == "unknown" else "No pool is live.")
+        print("Its pools are unknown." if session["state"] == "unknown" else "No pool to show.")
     for pool in session["pools"]:
         for job in pool["jobs"][:SHOWN]:
             title = f"{job['name']} ({pool['pool']}, {count(job['nodes'], 'node')}):"

@@ -42,6 +42,9 @@ def status(settings: Settings, pool: str | None, all: bool, all_users: bool, jso
         books.settle(session, session.last_survey or session.survey())
     described = [status.describe(session) for session in sessions]
     for entry in described if pool else ():
+        live = [each["pool"] for each in entry["pools"]]
+        if live and str(pool).lower() not in map(str.lower, live):
+            entry["notes"].append(f"It has no live pool {pool}, but these are live: {', '.join(live)}.")
         for key in ("pools", "history"):
             entry[key] = [each for each in entry[key] if each["pool"].lower() == str(pool).lower()]
     names = {session.name for session in sessions}

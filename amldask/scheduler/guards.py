@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from itertools import islice
+from itertools import chain, islice
 
 from distributed.core import Status
 
@@ -174,7 +174,8 @@ class Guards:
             self.roster.end([job], "failure", f"It had no worker for {duration(now - job.bare_since)}.")
 
     def _explain_unrunnable(self) -> None:
-        stuck = Counter(needs_of(task) for task in islice(self.scheduler.unrunnable, 500))
+        waiting = chain(self.scheduler.unrunnable, () if self.scheduler.workers else self.scheduler.queued)
+        stuck = Counter(needs_of(task) for task in islice(waiting, 500))
         coming = {job.pool for job in self.ledger.live()}
         coming |= {pool for pool in self.ledger.pools.values() if pool.plan.adaptive and not pool.ended}
         before, self.unrunnable = self.unrunnable, {}
@@ -188,7 +189,8 @@ class Guards:
                 wanted = ", ".join(f"{name}={amount:g}" for name, amount in needs)
                 message = f"{tasks}: no pool offers {wanted}. Add one that does with `amldask pool-up`."
             else:
-                message = f"{tasks}: the session has no pool. Start one with `amldask pool-up`."
+                why = next((f" {pool.ended}" for pool in self.ledger.pools.values() if pool.ended), "")
+                message = f"{tasks}: the session has no live pool.{why} Start one with `amldask pool-up`."
             self.unrunnable[needs] = message
             if needs in before:  # Not at first sight: its pool may be only a moment behind.
                 self._warn_once(

@@ -96,7 +96,8 @@ class Roster(SchedulerPlugin):
             return {
                 "stop": entry.detail if entry and entry.ended else "The scheduler does not know this node."
             }
-        node.comm, node.heard, node.empty = comm, time.time(), empty
+        if not entry.ended:
+            node.comm, node.heard, node.empty = comm, time.time(), empty
         if ready and not node.ready:
             node.ready = True
             for other in self._nodes():
@@ -159,6 +160,7 @@ class Roster(SchedulerPlugin):
                 log.info("Job %s of pool %s ends (%s): %s", job.name, job.pool.plan.name, reason, detail)
                 workers += job.workers
                 for node in job.members.values():
+                    node.comm, node.heard = None, 0.0
                     node.wake.set()
                 self.on_change(job)
         return self.spawn(self._remove(workers))

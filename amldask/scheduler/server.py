@@ -53,7 +53,12 @@ class SessionScheduler(Scheduler):
                 return "already-removed"
         self.fenced.pop(address, None)
         self.departing.discard(address)
-        return await super().remove_worker(address, stimulus_id=stimulus_id, expected=expected, close=close)
+        outcome = await super().remove_worker(
+            address, stimulus_id=stimulus_id, expected=expected, close=close
+        )
+        # Dask's work stealing would keep every worker that it ever saw, which adds up in an adaptive pool.
+        getattr(self.extensions.get("stealing"), "in_flight_tasks", {}).pop(worker, None)
+        return outcome
 
     async def _outlived(self, node: Node, nanny: str) -> bool:
         async def answers() -> bool:

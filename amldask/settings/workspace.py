@@ -44,10 +44,10 @@ def resolve_workspace(settings: Settings) -> Workspace | None:
         return None
     missing = [part for part in PARTS if part not in found]
     have = f"only {' and '.join(found)} (from {', '.join(origins)})" if found else "nothing"
+    otherwise = "" if settings.backend else ", or set `backend: local` to run on this machine"
     raise AmlDaskError(
         f"The Azure ML workspace is not fully configured: found {have}. Set {', '.join(missing)} in "
-        f"amldask.yaml or as {', '.join('AMLDASK_' + part.upper() for part in missing)}, "
-        "or set `backend: local` to run on this machine."
+        f"amldask.yaml or as {', '.join('AMLDASK_' + part.upper() for part in missing)}{otherwise}."
     )
 
 
