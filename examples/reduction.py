@@ -15,15 +15,18 @@ from amldask import AMLCluster
 LEAVES = 1000
 
 
-def add(left, right):
-    time.sleep(0.03)
+def add(left, right, pause):
+    time.sleep(pause)
     return left + right
 
 
 def main():
     with AMLCluster(nworkers=1, nthreads=1) as cluster, cluster.get_client() as client:
+        began = time.monotonic()
         cluster.adapt(minimum_nodes=1, maximum_nodes=2)
         client.wait_for_workers(1)
+        # No node is bought for work that would be done before it came, so make the work four times as long.
+        pause = max(4 * (time.monotonic() - began), 20) / LEAVES
         sizes = [1]
 
         def watch(until):
@@ -35,7 +38,9 @@ def main():
         with get_task_stream(client) as stream:
             levels = [client.scatter(list(range(LEAVES)))]
             while len(level := levels[-1]) > 1:
-                levels.append(client.map(add, level[:-1:2], level[1::2]) + level[len(level) // 2 * 2 :])
+                levels.append(
+                    client.map(add, level[:-1:2], level[1::2], pause=pause) + level[len(level) // 2 * 2 :]
+                )
             (total,) = level
             watch(until=total.done)
             watch(until=lambda: sizes[-1] == 1)

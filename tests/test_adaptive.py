@@ -34,6 +34,7 @@ def starts():
     return Path("starts").read_text().split() if Path("starts").exists() else []
 
 
+@pytest.mark.timeout(480)
 def test_a_reduction_grows_to_two_nodes_and_back_losing_nothing(azure):
     azure.queue_delay = 2
     done = subprocess.run(
