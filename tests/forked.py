@@ -4,6 +4,7 @@ A zygote imports the SDKs once. For each command it forks a process that takes o
 folder and pipes, and then calls the command's entry point.
 """
 
+import gc
 import json
 import os
 import resource
@@ -16,6 +17,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import import_module, metadata
 
+from amldask.pools.messages import Report
+from amldask.pools.record import Record
+from amldask.scheduler.process import Launch
+from amldask.session.pool_up import Receipt
+from amldask.settings import Settings
 from tests.support import FOREIGN, ROOT, Cli
 
 PRELOAD = (
@@ -138,6 +144,9 @@ def serve(connection):
         import_module(name)
     scripts = metadata.distribution("amldask").entry_points.select(group="console_scripts")
     entry_points = {script.name: script.load() for script in scripts}
+    for model in (Settings, Record, Report, Launch, Receipt):
+        model.model_rebuild()
+    gc.freeze()  # Or each command's first collection would copy every page of this process.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
         message, pipes, *_ = socket.recv_fds(connection, 2**20, 3)

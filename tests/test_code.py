@@ -115,8 +115,8 @@ def test_ignore_files_work_as_in_git_and_amlignore_replaces_gitignore():
 
 
 def test_a_package_folder_is_importable_by_its_name_and_links_are_followed_once():
-    create("science/__init__.py", "shared/tools.py")
-    os.symlink("../shared", "science/linked")
+    create("science/__init__.py", "common/tools.py")
+    os.symlink("../common", "science/linked")
     os.symlink(".", "science/loop")
     os.symlink("absent", "science/broken")
     os.mkfifo("science/pipe")

@@ -168,7 +168,7 @@ def test_a_mistake_in_the_file_is_named_with_its_line(text, message):
 
 def test_a_typo_elsewhere_is_an_error_too(task, monkeypatch):
     with pytest.raises(AmlDaskError, match="Did you mean 'nworkers'"):
-        AMLCluster(n_workers=2)
+        AMLCluster(nworker=2)
     assert "--nthread" in task("pool-up", "--nthread", 2, code=1).stderr
     monkeypatch.setenv("AMLDASK_IDLE_TIMOUT", "5m")
     assert re.search("AMLDASK_IDLE_TIMOUT.*'idle_timeout'", task("status", code=1).stderr)

@@ -28,17 +28,6 @@ class Usage(NamedTuple):
         return self.price.hourly if self.price and self.price.currency == unit else 0.0
 
 
-def total_cost(usages: Iterable[Usage]) -> tuple[float, str] | None:
-    """Amount and currency, or None unless every price is known."""
-    amount, currencies = 0.0, set()
-    for usage in usages:
-        if usage.price is None:
-            return None
-        amount += usage.node_hours * usage.price.hourly
-        currencies.add(usage.price.currency)
-    return (amount, currencies.pop()) if len(currencies) == 1 else None
-
-
 def budget_left(budget: Budget, usages: Iterable[Usage]) -> float:
     return budget.amount - sum(usage.node_hours * usage.weight(budget.unit) for usage in usages)
 
