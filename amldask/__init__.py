@@ -7,6 +7,7 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from amldask.environment.sources import SOURCES
 from amldask.errors import AmlDaskError
 
 if TYPE_CHECKING:
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from amldask.session.shared import shared_path
 
 __all__ = ["AMLCluster", "AmlDaskError", "DaskManager", "connect", "shared_path"]
+
+SOURCES.watch()  # At once, since a file may be edited long before the first client sends it.
 
 # These import Dask, which a command such as `amldask --list` must not wait for.
 _HOMES = {

@@ -25,7 +25,7 @@ from amldask.control import tls
 from amldask.errors import AmlDaskError, printable, require_linux
 from amldask.jobs.render import render_job
 from amldask.planning.words import shape
-from amldask.session import LOCAL_NOTICE, logs, shared, status, wait
+from amldask.session import LOCAL_NOTICE, client, logs, shared, status, wait
 from amldask.session.handle import Handle
 from amldask.session.session import Session
 
@@ -117,9 +117,11 @@ class AMLCluster(Cluster):
         shared.OPEN.append(self._handle.settings)
 
     async def _connect(self) -> None:
-        client = self._handle.session().client
-        self.security = tls.security(client.key)
-        self.scheduler_comm = rpc(client.address, connection_args=self.security.get_connection_args("client"))
+        control = self._handle.session().client
+        self.security = tls.security(control.key)
+        self.scheduler_comm = rpc(
+            control.address, connection_args=self.security.get_connection_args("client")
+        )
         await super()._start()
         self.name = self._handle.name  # Dask has taken the name of whichever cluster came first.
 
@@ -225,11 +227,16 @@ class AMLCluster(Cluster):
         return wait_off_loop() if self.asynchronous else self._do(block)
 
     def sync(self, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
-        """Brings the session's packages and code up to this process's, and returns what changed.
+        """Brings the session's packages and code up to what is on disk, and returns what changed.
 
-        No node is bought and no result is lost. Given a coroutine function, it runs that, as Dask's does.
+        `code=FOLDER` adds a folder, as that setting does. No node is bought and no result is lost. Given a
+        coroutine function, it runs that, as Dask's does.
         """
-        return super().sync(*arguments, **options) if arguments or options else self._do(self._handle.sync)
+        if arguments and callable(arguments[0]):
+            return super().sync(*arguments, **options)
+        if arguments or options.keys() - {"code"}:
+            raise AmlDaskError("sync takes only code=FOLDER. Give other settings to AMLCluster().")
+        return self._do(self._handle.sync, options.get("code"))
 
     def job_yaml(self, pool: str | None = None) -> str:
         """The job that gives a pool its nodes, as `amldask render` prints it."""
@@ -358,6 +365,9 @@ class AMLCluster(Cluster):
             + "".join(f"<p>{escape(note)}</p>" for note in session.snapshot.notes)
             + "</div>"
         )
+
+
+client.adopt_clients_of(AMLCluster)
 
 
 def _whole(number: Any, name: str) -> int | None:

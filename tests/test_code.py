@@ -1,10 +1,8 @@
 """The user's own modules are importable everywhere, and nothing else of theirs travels."""
 
-import io
 import os
 import re
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -19,8 +17,8 @@ def create(*paths):
         write(path, "")
 
 
-def names(bundle):
-    return sorted(zipfile.ZipFile(io.BytesIO(bundle.archive)).namelist())
+def names(*bundles):
+    return sorted(name for bundle in bundles for name in bundle["files"])
 
 
 def packed(folder):
@@ -72,10 +70,8 @@ def test_a_package_reaches_the_scheduler_and_early_late_and_restarted_workers(az
         write("project/science/models/factor.txt", "7")
         task("scheduler-up", "--code", "project")
         assert everywhere(client) == [(49, False, True)] * 3
-        copy = Path(
-            client.run_on_scheduler(lambda: next(each for each in sys.path if "amldask-code" in each))
-        )
-    assert len(azure.jobs) == 2 and list(copy.parent.glob(copy.name[:22] + "*")) == [copy]
+        copy = Path(client.run_on_scheduler(lambda: sys.modules["in_src"].__file__))
+    assert len(azure.jobs) == 2 and copy.exists()
     task("down")
     until(lambda: not copy.exists())
 
@@ -167,7 +163,7 @@ def test_a_script_takes_along_what_it_imports_and_nothing_else():
     needed = ["both/__init__.py", "by_name.py", "package/table.csv", "spaced/module.py"]
     create(*needed, "both.py", "unused.py", "data/large.csv", "package/.env")
 
-    found = names(code.pack_imports(write("main.py", script)))
+    found = names(*code.pack_imports(write("main.py", script)))
 
     assert found == sorted([*needed, "first.py", "second.py", "package/__init__.py", "package/inner.py"])
-    assert code.pack_imports(write("alone.py", "import os")) is None
+    assert code.pack_imports(write("alone.py", "import os")) == []

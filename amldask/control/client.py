@@ -6,22 +6,34 @@ import asyncio
 import re
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from amldask.control import plain, protocol1, tls
+from amldask.control import plain, plain_code, protocol1, tls
 from amldask.control.ports import host_and_port, probe
-from amldask.control.protocol import PROTOCOL, About, Change, Drain, Reply, Snapshot
-from amldask.environment.code import Bundle
+from amldask.control.protocol import (
+    CODE_PROTOCOL,
+    PROTOCOL,
+    WORK_TIME,
+    About,
+    Change,
+    CodeReply,
+    CodeRequest,
+    Drain,
+    Reply,
+    Snapshot,
+)
 from amldask.errors import AmlDaskError, SchedulerError
 
 #: Seconds for an answer that takes a healthy scheduler no time.
 TIMEOUT = 15.0
+#: Seconds for a change of code. Each of its steps has a shorter limit in the scheduler.
+CODE_TIME = 3600.0
 
 
 @cache
@@ -42,8 +54,17 @@ class SchedulerClient:
     def host(self) -> str:
         return host_and_port(self.address)[0]
 
-    def ask(self, operation: str, seconds: float | None = TIMEOUT, /, **arguments: Any) -> Any:
-        """Each connection first checks who answers, so nothing is ever asked of a later scheduler."""
+    def ask(
+        self,
+        operation: str | Callable[[Any], Awaitable[Any]],
+        seconds: float | None = TIMEOUT,
+        /,
+        **arguments: Any,
+    ) -> Any:
+        """Each connection first checks who answers, so nothing is ever asked of a later scheduler.
+
+        An operation is the name of a handler, or a coroutine function that gets the connection.
+        """
         from distributed.core import rpc  # Here, so that no import holds up the loop.
 
         if self.address.startswith("tls://") and not (self.key and tls.is_whole(self.key)):
@@ -60,6 +81,8 @@ class SchedulerClient:
                 if self.id not in (None, identity["id"]):
                     raise self._silent("another scheduler has its address", gone=True)
                 self.id, self._identity = identity["id"], identity
+                if callable(operation):
+                    return await operation(scheduler)
                 return await getattr(scheduler, operation)(**arguments) if operation else identity
 
         future = asyncio.run_coroutine_threadsafe(self._bounded(exchange(), seconds), _loop())
@@ -150,18 +173,22 @@ class SchedulerClient:
         """Has a plain scheduler dial these jobs' workers, as ours does by itself."""
         return None if self.about() else plain.unreachable(self, jobs)
 
-    def send_code(self, bundle: Bundle) -> None:
+    def modules(self) -> dict[str, str]:
+        """The modules that clients have sent, each with its import folder."""
+        return {name: about["root"] for name, about in self.ask("amldask_modules").items()}
+
+    def send_code(self, request: CodeRequest, say: Callable[[str], None]) -> CodeReply:
         """The scheduler hands it to its workers, present and later."""
-        import cloudpickle
-
-        from amldask.node import code
-
-        cloudpickle.register_pickle_by_value(code)
-        for kind, plugin in (("scheduler", code.SchedulerCode), ("worker", code.WorkerCode)):
-            made = plugin(bundle.name, bundle.archive, bundle.first)
-            options = {"plugin": cloudpickle.dumps(made), "name": bundle.name}
-            replies = self.ask(f"register_{kind}_plugin", 600, idempotent=False, **options)
-            for address, reply in (replies or {}).items():
-                if reply.get("status") == "error":
-                    problem = reply.get("exception_text")
-                    raise AmlDaskError(f"Worker {address} could not unpack your code: {problem}")
+        if (about := self.about()) is None or about.protocol < CODE_PROTOCOL:
+            self.ask(partial(plain_code.send, bundles=request["bundles"]), CODE_TIME)
+            return CodeReply()
+        request = {**request, "work_time": WORK_TIME}
+        reply: CodeReply = self.ask("amldask_code", CODE_TIME, request={**request, "probe": True})
+        if reply.get("waits"):
+            say(reply["waits"])
+            reply = self.ask("amldask_code", CODE_TIME, request=request)
+        if reply.get("refusal"):
+            raise AmlDaskError(reply["refusal"])
+        for note in reply.get("notes", ()):
+            say(note)
+        return reply

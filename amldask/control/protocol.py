@@ -6,14 +6,20 @@ change needs a new `PROTOCOL` and an adapter, such as `protocol1`.
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, TypedDict
 
+from amldask.environment.code import Bundle
+from amldask.node.messages import Layer
 from amldask.planning.job import Job, Reason
 from amldask.planning.pool import Pool
 from amldask.settings.stored import Document, Stored
 from amldask.store.record import Limits
 
-PROTOCOL = 2
+PROTOCOL = 3
+#: The first in which a scheduler takes `amldask_code`.
+CODE_PROTOCOL = 3
+#: Seconds for which a change of code waits for earlier work.
+WORK_TIME = 120.0
 
 
 class About(Document):
@@ -106,14 +112,39 @@ class Reply(Document):
     message: str = ""
 
 
-class Synced(Document):
-    """The answer to `amldask_sync`."""
+class StagedLayer(TypedDict):
+    """A layer whose archive is on the scheduler's disk, and which nodes are not yet told of."""
 
-    #: Modules that stay imported at their old version.
-    on_workers: list[str] = []
-    on_scheduler: list[str] = []
-    #: Each node that lacks a layer, as JOB:RANK, with its error if it has one.
-    behind: dict[str, str] = {}
-    #: What a restart would lose.
-    results: int = 0
-    bytes: int = 0
+    pool: str
+    archive: str
+    layer: Layer
+
+
+class CodeRequest(TypedDict, total=False):
+    """`amldask_code`, which is no JSON since it carries files."""
+
+    bundles: list[Bundle]
+    #: Seconds for earlier work. With `probe`, a change that would have to wait is only described.
+    work_time: float
+    probe: bool
+    #: From a client: its id, the last mark on its stream, and the top-level names that it has loaded.
+    client: str
+    mark: str
+    loaded: list[str]
+    #: Names among the session's modules that it has as installed packages.
+    installed: list[str]
+    #: From `sync`, whose bundles yield to what clients have loaded, with what changed in the environment.
+    sync: bool
+    layers: list[StagedLayer]
+    packages: list[str]
+    path_files: list[str]
+
+
+class CodeReply(TypedDict, total=False):
+    #: Why the change was not made, with the way out.
+    refusal: str
+    #: To a probe: what the change would wait for.
+    waits: str
+    #: The top-level names and the folders that have changed.
+    changed: list[str]
+    notes: list[str]

@@ -2,46 +2,68 @@
 
 from __future__ import annotations
 
-import hashlib
-import io
 import itertools
-import os
 import sys
-import zipfile
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TypedDict
 
 from amldask.environment import project
 from amldask.errors import AmlDaskError
+from amldask.node.code import digest, digest_of_file
 from amldask.planning.words import size
 
 #: Every worker gets its own copy through the scheduler.
 MAX_BYTES = 20 * 2**20
 MAX_FILES = 10_000
+#: A package's files beyond MAX_BYTES are only named, by their digests, which take time to compute.
+MAX_PACKAGE = 2 * 2**30
 
 #: By the name that each has among the imports.
 Files = dict[str, Path]
 
 
-@dataclass(frozen=True)
-class Bundle:
-    #: The same for the same folder, so that sending it again replaces it.
-    name: str
-    archive: bytes
-    files: int
-    #: Whether it comes before the standard library, as a script's own folder does.
-    first: bool
+class Bundle(TypedDict):
+    """A folder given by `--code`, or one top-level module or package. Sending it again replaces it."""
 
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(self.archive).hexdigest()
+    #: The folder that goes on the import path.
+    root: str
+    #: One of the two is empty.
+    folder: str
+    module: str
+    #: The digest of each file, by its path from `root`.
+    files: dict[str, str]
+    #: The files that the sender has loaded as modules, and so cannot do without.
+    loaded: list[str]
+    #: By digest, compressed.
+    contents: dict[str, bytes]
 
 
 def pack_folder(folder: Path) -> Bundle:
     """Everything in it that is not ignored. A folder that is itself a package is importable by its name."""
     files = folder_files(folder)
-    return _pack(folder.resolve(), files, first=False)
+    bundle = _pack(import_root(folder.resolve()), files, {})
+    bundle["folder"] = str(folder.resolve())
+    return bundle
+
+
+def pack_module(root: Path, name: str, loaded: Mapping[str, bytes] | None = None) -> Bundle:
+    """As it is on disk, but for the files in `loaded`, whose content is given."""
+    found = _listed(root, module_files(root, name), f"Your module {name}", MAX_PACKAGE)
+    bundle = _pack(root, found, loaded or {})
+    bundle["module"] = name
+    return bundle
+
+
+def with_loaded(bundle: Bundle, loaded: Mapping[str, bytes]) -> Bundle:
+    """The same bundle with these as its loaded files."""
+    files, contents = dict(bundle["files"]), dict(bundle["contents"])
+    for name, source in loaded.items():
+        files[name] = digest(source, executable=files.get(name, "").endswith("x"))
+        if files[name] not in contents:
+            contents[files[name]] = zlib.compress(source)
+    return {**bundle, "files": files, "contents": contents, "loaded": sorted(loaded)}
 
 
 def folder_files(folder: Path) -> Files:
@@ -77,38 +99,43 @@ def check_script(script: Path) -> None:
         raise AmlDaskError(f"{script} is not valid Python: {error}. Nothing was started.") from None
 
 
-def pack_imports(script: Path) -> Bundle | None:
+def pack_imports(script: Path) -> list[Bundle]:
     """The modules and packages beside a script that it imports, directly or through each other."""
-    path, files = script.resolve(), imported_files(script)
-    return _pack(path, files, first=import_root(path.parent) == path.parent) if files else None
+    path = script.resolve()
+    return [pack_module(path.parent, name) for name, _ in _imports_beside(path)]
 
 
 def imported_files(script: Path) -> Files:
     path = script.resolve()
-    return _listed(path.parent, _modules_of(path), f"What {script} imports")
+    files = (file for _, found in _imports_beside(path) for file in found)
+    return _listed(path.parent, files, f"What {script} imports")
 
 
-def _modules_of(script: Path) -> Iterator[Path]:
+def module_files(root: Path, name: str) -> list[Path]:
+    """Those of a top-level module, or of a package with its data."""
+    package = root / name
+    if (package / "__init__.py").is_file():  # In the order in which Python looks.
+        return list(itertools.islice(project.files(package), MAX_FILES + 1))
+    found = [*root.glob(f"{name}.*so"), *root.glob(f"{name}.py")]
+    if not found and package.is_dir():  # It may be a data folder that has a module's name.
+        found = [path for path in project.files(package) if path.suffix == ".py"]
+    return found
+
+
+def _imports_beside(script: Path) -> Iterator[tuple[str, list[Path]]]:
     folder = script.parent
     seen = set(sys.stdlib_module_names if import_root(folder) != folder else ())
     unread = [script]
     while unread:
         for name in sorted({name.partition(".")[0] for name in project.imported(unread.pop())} - seen):
             seen.add(name)
-            if not name.isidentifier():
-                continue
-            package = folder / name
-            if (package / "__init__.py").is_file():  # In the order in which Python looks.
-                found = list(project.files(package))
-            else:
-                found = [*folder.glob(f"{name}.*so"), *folder.glob(f"{name}.py")]
-            if not found and package.is_dir():  # It may be a data folder that has a module's name.
-                found = [path for path in project.files(package) if path.suffix == ".py"]
-            yield from found
+            found = module_files(folder, name) if name.isidentifier() else []
+            if found:
+                yield name, found
             unread += [path for path in found if path.suffix == ".py"]
 
 
-def _listed(root: Path, paths: Iterable[Path], what: str) -> Files:
+def _listed(root: Path, paths: Iterable[Path], what: str, limit: int = MAX_BYTES) -> Files:
     sizes: dict[Path, int] = {}
     try:
         for path in itertools.islice(paths, MAX_FILES + 1):
@@ -118,10 +145,10 @@ def _listed(root: Path, paths: Iterable[Path], what: str) -> Files:
         raise AmlDaskError(f"{what}: cannot read {error.filename}. List it in .amlignore.") from None
     except UnicodeEncodeError:
         raise AmlDaskError(f"{what}: the name {path.name!r} is not UTF-8. Rename that file.") from None
-    if len(sizes) > MAX_FILES or sum(sizes.values()) > MAX_BYTES:
+    if len(sizes) > MAX_FILES or sum(sizes.values()) > limit:
         largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:5]
         raise AmlDaskError(
-            f"{what} is above the limit of {size(MAX_BYTES)} and {MAX_FILES:,} files. The largest: "
+            f"{what} is above the limit of {size(limit)} and {MAX_FILES:,} files. The largest: "
             + ", ".join(f"{path.relative_to(root)} ({size(sizes[path])})" for path in largest)
             + ". List what workers do not need in .gitignore (or in .amlignore, which replaces it), and "
             "reach data through mounts or abfs://."
@@ -129,13 +156,25 @@ def _listed(root: Path, paths: Iterable[Path], what: str) -> Files:
     return {path.relative_to(root).as_posix(): path for path in sizes}
 
 
-def _pack(source: Path, files: Files, first: bool) -> Bundle:
-    buffer = io.BytesIO()
+def _pack(root: Path, files: Files, loaded: Mapping[str, bytes]) -> Bundle:
+    bundle = Bundle(root=str(root), folder="", module="", files={}, loaded=[], contents={})
     try:
-        with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-            for name, path in files.items():
-                archive.write(path, name)
+        sent = _within_limit(files)
+        for name, path in files.items():
+            if name in sent:
+                content = path.read_bytes()
+                bundle["files"][name] = digest(content, executable=bool(path.stat().st_mode & 0o100))
+                bundle["contents"][bundle["files"][name]] = zlib.compress(content)
+            else:
+                bundle["files"][name] = digest_of_file(str(path))
     except OSError as error:
         raise AmlDaskError(f"Cannot read {error.filename}. List it in .amlignore.") from None
-    name = "amldask-code-" + hashlib.sha256(os.fsencode(source)).hexdigest()[:8]
-    return Bundle(name, buffer.getvalue(), len(files), first)
+    return with_loaded(bundle, loaded)
+
+
+def _within_limit(files: Files) -> Collection[str]:
+    """Modules first, and then other files from the smallest up."""
+    sizes = {name: path.stat().st_size for name, path in files.items()}
+    in_order = sorted(files, key=lambda name: (not name.endswith(".py"), sizes[name]))
+    totals = itertools.accumulate(sizes[name] for name in in_order)
+    return {name for name, total in zip(in_order, totals, strict=True) if total <= MAX_BYTES}

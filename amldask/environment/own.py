@@ -6,6 +6,7 @@ import os
 import sys
 from functools import cache
 from types import ModuleType
+from typing import Any
 
 #: These run the session itself or start each process, so they never travel as the user's code.
 NEVER_OWN = ("amldask", "dask", "distributed", "sitecustomize", "usercustomize", "__main__", "__mp_main__")
@@ -13,7 +14,7 @@ NEVER_OWN = ("amldask", "dask", "distributed", "sitecustomize", "usercustomize",
 
 def import_root(module: ModuleType) -> str | None:
     """The folder from which one of the user's own modules was imported. None for any other module."""
-    spec = getattr(module, "__dict__", {}).get("__spec__")  # A lazy module would load for an attribute.
+    spec: Any = getattr(module, "__dict__", {}).get("__spec__")  # A lazy module would load for an attribute.
     if not (getattr(spec, "has_location", False) and isinstance(spec.origin, str)):
         return None
     return root_of(spec.name, spec.origin)

@@ -42,6 +42,7 @@ LAUNCHER_MODULES = (
     "shared",
     "archive",
     "layers",
+    "effects",
     "worker",
     "launcher",
 )

@@ -56,15 +56,17 @@ class Remote:
 
     def has_workers(self) -> bool:
         """Those being restarted count, and so do a session's nodes that are queued or asleep."""
+        self._send_code()
         if self._census()[1]:
             return True
         about = self._call("identity", n_workers=0).get("amldask") or {}
-        return about.get("protocol") == 2 and bool(
+        return about.get("protocol", 0) >= 2 and bool(
             json.loads(self._call("amldask_snapshot")).get("nodes_coming")
         )
 
     def load(self, token: str, loader: bytes) -> dict[str, str]:
         """Runs a loader on the workers that are here now, and returns the tracebacks by address."""
+        self._send_code()
         answers = self._everywhere(evaluation.preload, token, loader)
         return {address: answer for address, answer in answers.items() if answer}
 
@@ -117,6 +119,11 @@ class Remote:
                 self._ask("discard", batch=batch, callback_timeout=TIDYING_TIMEOUT)
             for lane in lanes.values():
                 lane.release()
+
+    def _send_code(self) -> None:
+        """Functions and loaders go to the workers outside any graph."""
+        if send := getattr(self.client, "send_code", None):
+            send()
 
     def _submit_lane(self, key: str, address: str) -> Any:
         serve = evaluation.serve

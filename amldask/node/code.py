@@ -1,58 +1,267 @@
-"""Makes a user's modules importable. It travels by value, to the scheduler and to every worker."""
+"""Makes the user's code importable. It travels by value, to the scheduler and to every worker.
+
+Travelling by value copies this module's globals each time, so what must last is kept in `sys.meta_path`.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import importlib
-import io
 import os
 import shutil
+import site
 import sys
 import tempfile
-import zipfile
-from typing import Any
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import cache_from_source
+from typing import Any, TypedDict
 
-from distributed.diagnostics.plugin import SchedulerPlugin, WorkerPlugin
+
+class Tree(TypedDict):
+    """The user's code. Paths are those of the user's machine."""
+
+    #: A process ignores a tree that is older than the one it has.
+    version: int
+    #: By path, what `digest` gives for the file.
+    files: dict[str, str]
+    #: By digest, compressed. A file that is too large to send has none, and is looked for on the node.
+    contents: dict[str, bytes]
+    #: For the import path.
+    folders: list[str]
+    #: By top-level name, the folder from which it is imported.
+    modules: dict[str, str]
 
 
-class Code:
-    def __init__(self, name: str, archive: bytes, first: bool) -> None:
-        self.name, self.archive, self.first = name, archive, first
+class Difference(TypedDict):
+    """Between the code that a process may have imported and the code that it is to run."""
 
-    def unpack(self, parent: str | None) -> None:
-        """Replaces an earlier copy, and forgets what was imported from it so that edits are picked up."""
-        self.remove()
-        folder = tempfile.mkdtemp(prefix=self.name + "-", dir=parent)
-        with zipfile.ZipFile(io.BytesIO(self.archive)) as archive:
-            for member in archive.infolist():
-                os.chmod(archive.extract(member, folder), member.external_attr >> 16 & 0o700 | 0o600)
-        source = os.path.join(folder, "src")
-        installed = [index for index, entry in enumerate(sys.path) if entry.endswith("-packages")]
-        place = 0 if self.first else min(installed, default=len(sys.path))  # After the standard library.
-        sys.path[place:place] = [folder, source] if os.path.isdir(source) else [folder]
+    #: Top-level names whose files have changed.
+    altered: list[str]
+    #: Those that are new to the tree, each with the digests of its files. A process may have its own.
+    added: dict[str, dict[str, str]]
+    #: Changed files that belong to no module, such as a table beside one.
+    files: list[str]
+
+
+def digest(content: bytes, executable: bool) -> str:
+    return hashlib.sha256(content).hexdigest()[:32] + ("x" if executable else "")
+
+
+def digest_of_file(path: str) -> str:
+    total = hashlib.sha256()
+    with open(path, "rb") as file:
+        while piece := file.read(2**20):
+            total.update(piece)
+    return total.hexdigest()[:32] + ("x" if os.stat(path).st_mode & 0o100 else "")
+
+
+def top_name(relative: str) -> str:
+    """The module or package to which a path under an import folder belongs, or "" for a loose file."""
+    first, slash, _ = relative.partition("/")
+    if slash:
+        return first
+    return first.partition(".")[0] if first.endswith((".py", ".so")) else ""
+
+
+class Installed:
+    """One tree in this process: a folder that holds its files, and the finder of its modules."""
+
+    def __init__(self, name: str, parent: str | None) -> None:
+        self.amldask_name = name
+        self.top = tempfile.mkdtemp(prefix=name + "-", dir=parent)
+        self.tree = Tree(version=-1, files={}, contents={}, folders=[], modules={})
+        #: The tree's files that this process has opened.
+        self.opened: set[str] = set()
+        self._watching = False
+
+    def take(self, tree: Tree) -> None:
+        if tree["version"] < self.tree["version"]:
+            return
+        for path, known in self.tree["files"].items():
+            if tree["files"].get(path) != known:
+                self._remove(self.top + path)
+        for path, wanted in tree["files"].items():
+            if self.tree["files"].get(path) != wanted and wanted in tree["contents"]:
+                self._write(self.top + path, tree["contents"][wanted], wanted.endswith("x"))
+        self.tree = {**tree, "contents": {}}
+        self._set_path(tree["folders"])
+        self._watch_loose_files()
         importlib.invalidate_caches()
 
-    def remove(self) -> None:
-        mark = os.sep + self.name + "-"
-        for name, module in list(sys.modules.items()):
-            own = getattr(module, "__dict__", {})
-            if mark in str(own.get("__file__") or own.get("__path__")):
-                del sys.modules[name]
-        for folder in [entry for entry in sys.path if mark in str(entry)]:
-            sys.path.remove(folder)
-            shutil.rmtree(folder, ignore_errors=True)
+    def discard(self) -> None:
+        self._set_path([])
+        sys.meta_path.remove(self)
+        shutil.rmtree(self.top, ignore_errors=True)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        """The user's module comes before any other of its name, as it did in the user's process."""
+        if name not in self.tree["modules"]:
+            return None
+        self._link_large_files(name)
+        spec = PathFinder.find_spec(name, [self.top + self.tree["modules"][name]])
+        return spec if spec and spec.loader else None  # Python joins the parts of a namespace package itself.
+
+    def _write(self, target: str, compressed: bytes, executable: bool) -> None:
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        descriptor, draft = tempfile.mkstemp(dir=self.top)
+        with open(descriptor, "wb") as file:
+            file.write(zlib.decompress(compressed))
+        os.chmod(draft, 0o700 if executable else 0o600)
+        os.replace(draft, target)
+
+    def _remove(self, target: str) -> None:
+        """With its bytecode, and the folders that it leaves empty, which Python would take for packages."""
+        for path in (cache_from_source(target), target):
+            with suppress(OSError):
+                os.remove(path)
+            while (
+                (path := os.path.dirname(path)) != self.top and os.path.isdir(path) and not os.listdir(path)
+            ):
+                os.rmdir(path)
+
+    def _set_path(self, folders: list[str]) -> None:
+        """After the standard library and before installed packages. Processes that tasks start need it."""
+        sys.path[:] = [entry for entry in sys.path if not str(entry).startswith(self.top + os.sep)]
+        installed = [index for index, entry in enumerate(sys.path) if str(entry).endswith("-packages")]
+        place = min(installed, default=len(sys.path))
+        sys.path[place:place] = [self.top + folder for folder in folders]
+
+    def _link_large_files(self, name: str) -> None:
+        """A local worker has them on its disk, and so has a node with a copy of the environment."""
+        inside = os.path.join(self.tree["modules"][name], name)
+        for path, wanted in self.tree["files"].items():
+            if not path.startswith((inside + "/", inside + ".")) or os.path.lexists(self.top + path):
+                continue
+            places = (os.environ.get("AMLDASK_NODE_UNPACKED", "") + path, path)
+            found = [place for place in places if os.path.isfile(place) and digest_of_file(place) == wanted]
+            if not found:
+                raise ImportError(
+                    f"Your package {name} is too large to be sent whole, and this node lacks {path}. If "
+                    "tasks do not need that file, list it in .amlignore. If they do, install the package "
+                    "with `pip install -e` and use `environment: here`, with `amldask sync` after a change."
+                )
+            os.makedirs(os.path.dirname(self.top + path), exist_ok=True)
+            os.symlink(found[0], self.top + path)
+
+    def _watch_loose_files(self) -> None:
+        """A module may have read a file beside it as it was imported, and then holds the old content."""
+        packages = tuple(os.path.join(root, name, "") for name, root in self.tree["modules"].items())
+        loose = (path for path in self.tree["files"] if not path.startswith(packages))
+        if self._watching or all(path.endswith((".py", ".so")) for path in loose):
+            return
+        self._watching = True
+        top, opened = self.top, self.opened
+
+        def note(event: str, arguments: tuple[Any, ...]) -> None:
+            if event == "open" and isinstance(arguments[0], str | os.PathLike):
+                path = os.path.normpath(os.fsdecode(arguments[0]))
+                if path.startswith(top):
+                    opened.add(path.removeprefix(top))
+
+        sys.addaudithook(note)
 
 
-class WorkerCode(Code, WorkerPlugin):
-    def setup(self, worker: Any) -> None:
-        self.unpack(worker.local_directory)
+def installed(name: str) -> Any:
+    return next((finder for finder in sys.meta_path if getattr(finder, "amldask_name", "") == name), None)
 
 
-class SchedulerCode(Code, SchedulerPlugin):
-    """The scheduler unpickles task graphs, so it needs the modules too."""
+def install(name: str, tree: Tree, parent: str | None) -> None:
+    if not installed(name):
+        sys.meta_path.insert(0, Installed(name, parent))
+    installed(name).take(tree)
 
-    def start(self, scheduler: Any) -> None:  # type: ignore[override]  # Dask takes either kind.
-        scheduler.plugins.pop(self.name, None)
-        self.unpack(None)
 
-    async def close(self) -> None:
-        self.remove()
+def in_use(name: str, difference: Difference) -> list[str]:
+    """The modules and files of which this process has taken in a version that is now old."""
+    present = installed(name)
+    modules = [module for module in difference["altered"] if module in sys.modules]
+    for module, files in difference["added"].items():
+        if module in sys.modules and not _has_the_same(module, files):
+            modules.append(module)
+    opened = [path for path in difference["files"] if present and path in present.opened]
+    return sorted(modules) + sorted(map(os.path.basename, opened))
+
+
+def _has_the_same(module: str, files: dict[str, str]) -> bool:
+    """Whether it was imported from files like these, which have not been touched since the process began."""
+    import psutil
+
+    spec = getattr(sys.modules[module], "__spec__", None)
+    place: Any = spec and next(iter(spec.submodule_search_locations or [spec.origin]), None)
+    began = psutil.Process().create_time()
+    with suppress(OSError, TypeError):
+        paths = {os.path.join(os.path.dirname(place), name): wanted for name, wanted in files.items()}
+        untouched = all(os.stat(path).st_ctime < began for path in paths)
+        return untouched and all(digest_of_file(path) == wanted for path, wanted in paths.items())
+    return False
+
+
+def worker_plugin(name: str, tree: Tree) -> Any:
+    """Gives each later worker the tree as it registers."""
+    from distributed.diagnostics.plugin import WorkerPlugin
+
+    class WorkerCode(WorkerPlugin):
+        def setup(self, worker: Any) -> None:
+            install(name, tree, worker.local_directory)
+
+    return WorkerCode()
+
+
+def offer(
+    name: str, tree: Tree, difference: Difference, path_files: Sequence[str], dask_worker: Any
+) -> list[str]:
+    """A worker takes the tree unless it has old code in use, which is then returned."""
+    old = in_use(name, difference)
+    if not old:
+        add_path_files(path_files)
+        install(name, tree, dask_worker.local_directory)
+    return old
+
+
+def add_path_files(names: Sequence[str]) -> None:
+    """Python reads .pth files only as it starts."""
+    for folder in site.getsitepackages():
+        for name in names:
+            site.addpackage(folder, name, None)  # type: ignore[arg-type]
+
+
+def replace_in_scheduler(name: str, tree: Tree, stale: bool) -> None:
+    """A scheduler unpickles graphs, so it needs the modules too. It runs no task, and cannot restart."""
+    present = installed(name)
+    for module, loaded in list(sys.modules.items()) if present and stale else ():
+        about = getattr(loaded, "__dict__", {})
+        if present.top + os.sep in str(about.get("__file__") or about.get("__path__")):
+            del sys.modules[module]
+    if present and stale:
+        present.opened.clear()
+    install(name, tree, None)
+
+
+def scheduler_plugin(name: str, tree: Tree, stale: bool) -> Any:
+    """For a plain `dask scheduler`."""
+    from distributed.diagnostics.plugin import SchedulerPlugin
+
+    class SchedulerCode(SchedulerPlugin):
+        def start(self, scheduler: Any) -> None:  # type: ignore[override]  # Dask takes either kind.
+            scheduler.plugins.pop(name, None)
+            replace_in_scheduler(name, tree, stale)
+
+        async def close(self) -> None:
+            installed(name).discard()
+
+    plugin = SchedulerCode()
+    plugin.name = name  # type: ignore[attr-defined]
+    return plugin
+
+
+def installed_tree(name: str) -> Tree | None:
+    """Without its contents."""
+    present = installed(name)
+    return present.tree if present else None
+
+
+def holds_tasks(dask_scheduler: Any) -> bool:
+    return bool(dask_scheduler.tasks)

@@ -45,17 +45,6 @@ class Layer(TypedDict):
     removed: list[str]
 
 
-class Refresh(TypedDict):
-    """What a running process must know of a `sync`."""
-
-    #: Folders of edited projects, whose modules are to be imported again.
-    projects: list[str]
-    #: Names of new .pth files.
-    path_files: list[str]
-    #: The top-level modules of packages that changed version.
-    modules: list[str]
-
-
 class Shared(TypedDict):
     """Where `shared_path` leads, and fsspec's options for it."""
 

@@ -9,9 +9,12 @@ import traceback
 from functools import wraps
 from importlib.machinery import PathFinder
 from types import ModuleType
-from typing import Any
+from typing import Any, Callable  # noqa: UP035
 
 from .imports import add_folders
+
+#: Gets each client of the pool just before Dask sets it up.
+OnClient = Callable[[Any], None]
 
 
 def client_variables(address: str, key: str | None) -> dict[str, str]:
@@ -31,13 +34,13 @@ def set_path(script: str, folders: list[str]) -> None:
     sys.path[:0] = [beside] * (not in_package)
 
 
-def run(script: str, arguments: list[str], folders: list[str]) -> None:
+def run(script: str, arguments: list[str], folders: list[str], on_client: OnClient) -> None:
     """`folders` go on the import path. It exits as the script does."""
     set_path(script, folders)
     if "distributed" in sys.modules:
-        watch_clients(sys.modules["distributed"])
+        watch_clients(sys.modules["distributed"], on_client)
     else:  # The script may set variables that Dask reads as it is imported.
-        sys.meta_path.insert(0, OnImport)  # type: ignore[arg-type]
+        sys.meta_path.insert(0, OnImport(on_client))  # type: ignore[arg-type]
     sys.argv[:] = [script, *arguments]
     main = sys.modules["__main__"] = ModuleType("__main__")
     main.__file__ = os.path.abspath(script)
@@ -52,26 +55,28 @@ def run(script: str, arguments: list[str], folders: list[str]) -> None:
         sys.exit(1)
 
 
-def main() -> None:
-    run(sys.argv[2], sys.argv[3:], json.loads(sys.argv[1]))
+def main(on_client: OnClient = lambda client: None) -> None:
+    run(sys.argv[2], sys.argv[3:], json.loads(sys.argv[1]), on_client)
 
 
 class OnImport:
-    @classmethod
-    def find_spec(cls, name: str, *_: Any) -> Any:
+    def __init__(self, on_client: OnClient) -> None:
+        self.on_client = on_client
+
+    def find_spec(self, name: str, *_: Any) -> Any:
         found: Any = PathFinder.find_spec(name) if name == "distributed" else None
         if found and found.loader:
             load = found.loader.exec_module
 
             def load_and_watch(module: ModuleType) -> None:
                 load(module)
-                watch_clients(module)
+                watch_clients(module, self.on_client)
 
             found.loader.exec_module = load_and_watch
         return found
 
 
-def watch_clients(distributed: Any) -> None:
+def watch_clients(distributed: Any, on_client: OnClient) -> None:
     from inspect import signature
 
     connect, start_local = distributed.Client.__init__, distributed.LocalCluster.__init__
@@ -82,6 +87,8 @@ def watch_clients(distributed: Any) -> None:
         if address is None and (sizes := sorted(options.keys() - own)):
             _say(f"Client() uses the pool, so it ignores {', '.join(sizes)}. Size the pool with --nodes.")
             options = {name: value for name, value in options.items() if name in own}
+        if address in (None, os.environ.get("DASK_SCHEDULER_ADDRESS")) and "scheduler_file" not in options:
+            on_client(self)
         connect(self, address, *more, **options)
 
     @wraps(start_local)

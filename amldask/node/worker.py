@@ -12,7 +12,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from . import imports
+from . import imports, shared
+from .effects import Effects
 from .messages import LOST_WRITE, Origin, Spec
 
 #: Dask runs this as a preload. A worker that is no copy of the launcher first loads these modules.
@@ -34,17 +35,26 @@ def set_up(worker: Any, origin: Origin) -> None:
     worker.http_server.stop()  # Nothing may reach it, and it would hold a port outside the range.
     del worker.services["dashboard"]
     worker.startup_information["amldask"] = lambda _: origin
-    worker.handlers["amldask_refresh"] = imports.refresh
+    Effects(worker, _shared_folders(spec), [worker.local_directory])
     with suppress(OSError):  # Out of memory, lose a worker: losing the launcher fails the job.
         Path("/proc/self/oom_score_adj").write_text("500")
     multiprocessing.current_process().daemon = False  # So that tasks may start processes.
     fail_unreadable_tasks(worker)
+    report_unreadable_results(worker)
     imports.name_missing_modules(sys.modules["distributed.worker"], "on the nodes")
     if spec["local"]:
         with suppress(OSError):
             os.chdir(spec["directory"] or ".")
     elif not spec["script"] or origin["rank"]:  # A standalone job's first node keeps what is written there.
         worker.plugins["amldask-writes"] = Writes(worker, [os.getcwd(), *filter(None, [spec["directory"]])])
+
+
+def _shared_folders(spec: Spec) -> list[str]:
+    """Local workers share the user's folder too."""
+    place = json.loads(os.environ.get(shared.VARIABLE, "{}"))
+    own = spec["directory"] if spec["local"] else None
+    mounts = [folder or name for name, folder in spec["outputs"].items()]
+    return [folder for folder in (place.get("root"), own, *mounts) if folder and "://" not in folder]
 
 
 class Unreadable:
@@ -79,6 +89,30 @@ def fail_unreadable_tasks(worker: Any) -> None:
 
     core.pickle = SimpleNamespace(**{**vars(pickle), "loads": loads})  # type: ignore[assignment]
     worker.stream_handlers["compute-task"] = compute_task
+
+
+def report_unreadable_results(worker: Any) -> None:
+    """Has the scheduler fail the tasks that need a result which cannot be unpickled, as after an edit."""
+    module: Any = sys.modules["distributed.worker"]
+    usual = module.get_data_from_worker
+
+    async def fetch(rpc: Any, keys: Any, *arguments: Any, **options: Any) -> Any:
+        try:
+            return await usual(rpc, keys, *arguments, **options)
+        except OSError:
+            raise
+        except Exception as error:
+            if len(keys) == 1:
+                await worker.scheduler.amldask_unreadable(
+                    worker=worker.address, key=next(iter(keys)), problem=repr(error)
+                )
+                return {"status": "OK", "data": {}}
+        data = {}
+        for key in keys:
+            data.update((await fetch(rpc, [key], *arguments, **options)).get("data", {}))
+        return {"status": "OK", "data": data}
+
+    module.get_data_from_worker = fetch
 
 
 class Writes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from amldask.node.layout import Layout
@@ -56,6 +57,22 @@ def setting(key: str, value: Any) -> str:
     else:
         text = " ".join(map(str, value)) if isinstance(value, list | dict) else str(value)
     return f"{flag(key)}: {text}"
+
+
+def some(names: Collection[Any]) -> str:
+    """The first few, and how many more there are."""
+    ordered = sorted(map(str, names))
+    more = f" and {len(ordered) - 3:,} more" if len(ordered) > 3 else ""
+    return ", ".join(ordered[:3]) + more
+
+
+def held_by_old_code(keys: Collection[Any]) -> str:
+    return (
+        "Your code has changed, and what the earlier code made is still held under the same key: "
+        f"{some(keys)}. Release the old futures or collection first (`del` them, or unpublish the dataset), "
+        "or give the work a new key: another `key=`, or build the collection again with a client from "
+        "amldask.connect()."
+    )
 
 
 def kept_until(idle_shutdown: float | None) -> str:

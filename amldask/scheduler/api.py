@@ -17,10 +17,12 @@ from amldask.scheduler.fallback import Fallbacks
 from amldask.scheduler.limits import LimitChecks
 from amldask.scheduler.nodes import Nodes
 from amldask.scheduler.reconcile import Reconciler
+from amldask.scheduler.restart import Restarts
 from amldask.scheduler.server import EXIT_TIME, SessionScheduler
 from amldask.scheduler.sleep import Sleep
 from amldask.scheduler.software import Software
 from amldask.scheduler.stalls import Stalls
+from amldask.scheduler.updates import Updates
 from amldask.store.record import Limits
 
 
@@ -31,6 +33,7 @@ class Api:
         self.reconciler = Reconciler(scheduler, Autoscaler(scheduler, self.nodes))
         self.stalls = Stalls(scheduler, self.reconciler)
         self.software = Software(scheduler)
+        self.updates = Updates(scheduler, self.software, Restarts(scheduler, self.stalls))
         self.fallbacks = Fallbacks(scheduler, self.reconciler)
         self.sleep = Sleep(scheduler, self.reconciler, self.stalls)
         for operation in (self.snapshot, self.versions, self.change, self.drain):
@@ -66,6 +69,7 @@ class Api:
                 *self.stalls.messages.values(),
                 *list(self.nodes.unreachable.values())[:3],
                 *self.fallbacks.notes,
+                *self.scheduler.set_up.notes(),
             ],
             out_of_memory=self.scheduler.out_of_memory.notes,
             kept_bytes=self.scheduler.keeper.nbytes,

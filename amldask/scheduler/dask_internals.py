@@ -6,14 +6,17 @@
 from __future__ import annotations
 
 import asyncio
+import time
 import uuid
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import cloudpickle
+from dask._task_spec import Task
 from distributed.core import Status
 from distributed.protocol import dumps, loads
+from distributed.protocol.serialize import ToPickle
 from distributed.scheduler import Scheduler, TaskState, WorkerState, WorkerStatusPlugin
 from distributed.worker import get_data_from_worker
 
@@ -49,6 +52,41 @@ def fail(scheduler: Scheduler, tasks: Collection[TaskState], error: bytes, text:
             scheduler.transitions(following, "amldask-fail")
 
 
+async def run_on(
+    scheduler: Scheduler, worker: WorkerState, call: dict[str, Any], seconds: float
+) -> dict[str, Any]:
+    """A worker's reply to a pickled call. Its status is "silent" if the worker went, or time ran out."""
+    asking = asyncio.ensure_future(scheduler.rpc(worker.address).run(**call))
+    deadline = time.monotonic() + seconds
+    while scheduler.workers.get(worker.address) is worker and time.monotonic() < deadline:
+        await asyncio.wait([asking], timeout=0.5)
+        if asking.done() and not asking.exception():
+            return asking.result()
+        if asking.done():  # The scheduler hears of a worker's death a moment later.
+            deadline = min(deadline, time.monotonic() + 5)
+            await asyncio.sleep(0.05)
+    problem = "no answer" if asking.cancel() else repr(asking.exception())
+    return {"status": "silent", "exception_text": problem}
+
+
+def result_of(reply: dict[str, Any]) -> Any:
+    """A scheduler gets replies still serialised."""
+    return loads(dumps(reply))["result"]
+
+
+def graphs_arriving(scheduler: Scheduler) -> bool:
+    return bool(scheduler._active_graph_updates)
+
+
+def failing_task(key: Any, message: str) -> Any:
+    """What a worker is sent in place of a task that it must not run."""
+
+    def refuse() -> None:  # It travels by value.
+        raise RuntimeError(message)
+
+    return ToPickle(Task(key, refuse))
+
+
 class Kills(NamedTuple):
     #: Whether the nanny ended this worker for its memory, and how many processes the node's kernel has.
     by_nanny: bool
@@ -68,7 +106,7 @@ async def memory_kills(scheduler: Scheduler, worker: WorkerState) -> Kills | Non
         if worker.nanny:
             reply = await scheduler.rpc(worker.nanny).run(function=cloudpickle.dumps(read))
             with suppress(Exception):  # It has answered, whatever it said.
-                pid, by_kernel = loads(dumps(reply))["result"]  # A scheduler gets replies still serialised.
+                pid, by_kernel = result_of(reply)
                 return Kills(pid == worker.pid, by_kernel)
             return Kills(False, 0)
     return None

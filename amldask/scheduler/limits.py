@@ -47,7 +47,8 @@ class LimitChecks:
         now, limits = time.time(), self.state.limits
         self._note_activity(now)
         held = any(worker.has_what for worker in self.scheduler.workers.values())
-        name, limit = ("held", limits.held_timeout) if held else ("idle", limits.idle_timeout)
+        set_up = self.scheduler.set_up.busy or self.scheduler.set_up.overflow
+        name, limit = ("held", limits.held_timeout) if held or set_up else ("idle", limits.idle_timeout)
         for each in ("held", "idle", "sleep"):
             self.countdown.pop(each, None)
         if not any(job.started for job in self.state.active()):

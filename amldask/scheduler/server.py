@@ -15,10 +15,12 @@ from amldask.control.protocol import PROTOCOL, About
 from amldask.errors import printable
 from amldask.jobs.describe import PYTHON
 from amldask.node.messages import Origin
-from amldask.planning.job import Job, Reason
+from amldask.planning.job import Job, Reason, State
 from amldask.scheduler import dask_internals
 from amldask.scheduler.keeper import Keeper
 from amldask.scheduler.memory import OutOfMemory
+from amldask.scheduler.outdated import Outdated
+from amldask.scheduler.set_up import SetUp
 from amldask.scheduler.state import Node, SessionState
 
 log = logging.getLogger("amldask")
@@ -26,6 +28,8 @@ log = logging.getLogger("amldask")
 EXIT_TIME = 30.0
 #: Seconds for a nanny to show that its node has outlived one of its workers.
 NANNY_TIMEOUT = 3.0
+#: Seconds that a woken worker waits for the others of its job.
+JOIN_TIME = 60.0
 
 
 class SessionScheduler(Scheduler):
@@ -39,6 +43,8 @@ class SessionScheduler(Scheduler):
         self.early: dict[WorkerState, float] = {}
         #: Scatters that are under way, or wait for a worker.
         self.scattering = 0
+        #: Whether workers are restarting on new code, so that none gets a task.
+        self.restarting = False
         self._spawned: set[asyncio.Future[Any]] = set()
         super().__init__(dashboard=False, **options)
         self.id = scheduler_id
@@ -46,6 +52,8 @@ class SessionScheduler(Scheduler):
         self._about = About(session=record.session, owner=record.owner, python=PYTHON, protocol=PROTOCOL)
         self.keeper = Keeper(self, record.scheduler.address if record.scheduler else "")
         self.out_of_memory = OutOfMemory(self)
+        self.outdated = Outdated(self)
+        self.set_up = SetUp(self)
         dask_internals.LazyDashboard(self)
 
     def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Future[Any]:
@@ -122,6 +130,10 @@ class SessionScheduler(Scheduler):
             dask_internals.forget_stolen(self, worker)
         return outcome
 
+    async def has_outlived(self, node: Node, worker: WorkerState) -> bool:
+        """Whether the worker's process ended by itself, and not with its node."""
+        return node.job.active and not self.restarting and await self._ask_nanny(node, worker) is not None
+
     async def _ask_nanny(self, node: Node, worker: WorkerState) -> dask_internals.Kills | None:
         """None unless the node has outlived its worker."""
         asking = asyncio.ensure_future(dask_internals.memory_kills(self, worker))
@@ -134,6 +146,10 @@ class SessionScheduler(Scheduler):
         address, wanted = getattr(worker, "address", worker), Status[getattr(status, "name", status)]
         if address in self.fenced and wanted in (Status.running, Status.paused):
             self.fenced[address] = wanted
+        elif (
+            wanted is Status.running and address in self.workers and self.set_up.holds(self.workers[address])
+        ):
+            return
         elif wanted is Status.running and self._is_early(address):
             self.early[self.workers[address]] = time.time()
         else:
@@ -141,7 +157,34 @@ class SessionScheduler(Scheduler):
 
     def _is_early(self, address: str) -> bool:
         worker, node = self.workers.get(address), self.session.node_of.get(address)
-        return bool(worker and worker.status is Status.init and node and self.session.is_waking(node.job))
+        waking = node and self.session.is_waking(node.job)
+        return bool(worker and worker.status is Status.init and (waking or self.restarting))
+
+    def start_early_workers(self) -> None:
+        """Those of a job start together, or the first would take all the kept inputs and a whole shuffle."""
+        ready = []
+        for worker, since in [] if self.restarting else list(self.early.items()):
+            node = self.session.node_of.get(worker.address)
+            if not node or node.job.state is not State.STARTING or time.time() - since > JOIN_TIME:
+                del self.early[worker]
+                ready += [worker] if self.workers.get(worker.address) is worker else []
+        dask_internals.start_together(self, [worker for worker in ready if not self.set_up.holds(worker)])
+
+    def joined(self) -> list[WorkerState]:
+        """The workers that have said that they are ready, whether or not they are given tasks yet."""
+        waiting = (w for w in self.workers.values() if w.status is Status.init)
+        ready = [worker for worker in waiting if worker in self.early or self.set_up.is_repeating(worker)]
+        return ready + [worker for worker in self.workers.values() if worker.status is not Status.init]
+
+    def _create_taskstate_from_graph(self, **graph: Any) -> Any:  # type: ignore[override]
+        self.outdated.check(graph["dsk"], graph["keys"], graph["client"])
+        return super()._create_taskstate_from_graph(**graph)
+
+    def _task_to_msg(self, ts: TaskState) -> dict[str, Any]:
+        message = super()._task_to_msg(ts)
+        if failure := self.set_up.failure(ts.processing_on):
+            message["run_spec"] = dask_internals.failing_task(ts.key, failure)
+        return message
 
     def worker_send(self, worker: str, msg: dict[str, Any]) -> None:
         if worker not in self.departing:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from distributed.core import Status
+
 from amldask.errors import AmlDaskError
 from amldask.planning import policy
 from amldask.planning.job import State
@@ -21,10 +23,9 @@ from amldask.scheduler.reconcile import Reconciler
 from amldask.scheduler.server import SessionScheduler
 from amldask.scheduler.stalls import Stalls
 
-#: Seconds that a scatter waits for the nodes that it has woken.
+#: Seconds that a scatter or a `client.run` waits for the nodes that it has woken.
 SCATTER_TIME = 1800.0
-#: Seconds that a woken worker waits for the others of its job.
-JOIN_TIME = 60.0
+AT_WORK = (Status.running, Status.paused)
 
 
 class Sleep:
@@ -40,12 +41,15 @@ class Sleep:
         for name in ("scatter", "ncores_running"):  # A client that scatters directly asks only the second.
             scheduler.handlers[name] = waiting = partial(self._on_workers, scheduler.handlers[name])
             vars(waiting)["__name__"] = name
+        scheduler.handlers["broadcast"] = self._broadcast
+        #: Calls of `client.run` that wait for the pools.
+        self._runs = 0
 
     # Going to sleep
 
     def check(self) -> None:
         now, limit = time.time(), self.state.limits.sleep_after
-        if self._attempt and not self._attempt.done():
+        if (self._attempt and not self._attempt.done()) or self._must_stay():
             return
         pools = [pool for pool in self.state.pools.values() if not pool.ended and pool.spec]
         pools = [pool for pool in pools if self._retry_at.get(pool.key, 0) <= now]
@@ -60,7 +64,8 @@ class Sleep:
                 self.state.put_pool(each)
 
         def is_idle() -> bool:
-            return bool(limit) and time.time() - self.state.active_at >= (limit or 0)
+            since = max(self.state.active_at, self.scheduler.set_up.ended_at)
+            return bool(limit) and time.time() - since >= (limit or 0)
 
         if is_idle() and any(job.started and job.replaceable for job in self.state.active()):
             why = f"No task ran for {duration(limit or 0)} (--sleep-after)."
@@ -70,6 +75,10 @@ class Sleep:
             self._attempt = self.scheduler.spawn(
                 self._sleep([pool], partial(self._holds_only_data, pool), why)
             )
+
+    def _must_stay(self) -> bool:
+        scheduler = self.scheduler
+        return bool(scheduler.set_up.busy or scheduler.set_up.overflow or scheduler.restarting)
 
     def _is_off(self, pool: Pool) -> bool:
         load = self.autoscaler.loads.get(pool.key)
@@ -91,7 +100,9 @@ class Sleep:
         busy = any(worker.processing for job in jobs for worker in state.workers_of(job))
         changed = any(state.pools[pool.key] is not pool or pool.ended for pool in pools)
         left = stranded(scheduler, jobs)
-        if busy or changed or scheduler.scattering or not is_idle() or self.keeper.sort(left)[0]:
+        if busy or changed or scheduler.scattering or self._must_stay():
+            return
+        if not is_idle() or self.keeper.sort(left)[0]:
             return
         holding = {worker.address for task in left for worker in task.who_has}
         holding |= dask_internals.shuffle_participants(scheduler)
@@ -121,7 +132,10 @@ class Sleep:
     def wake(self) -> None:
         state = self.state
         if any(pool.asleep and not pool.ended for pool in state.pools.values()):
-            for pool in [pool for pool in self._needed() if pool.asleep]:
+            fixed = [pool for pool in state.pools.values() if pool.target.minimum and not pool.ended]
+            for pool in {
+                pool.key: pool for pool in self._needed() + (fixed if self._runs else []) if pool.asleep
+            }.values():
                 pool.asleep, pool.waking = False, True
                 state.active_at = time.time()
                 self.reconciler.error = None  # The user may have signed in since.
@@ -134,17 +148,7 @@ class Sleep:
                 state.put_pool(pool)
             elif jobs and self.reconciler.signed_out and {job.name for job in jobs} <= self.reconciler.unsent:
                 self._give_up(pool)
-        self._start_workers()
-
-    def _start_workers(self) -> None:
-        """Those of a job start together, or the first would take all the kept inputs and a whole shuffle."""
-        early, ready = self.scheduler.early, []
-        for worker, since in list(early.items()):
-            node = self.state.node_of.get(worker.address)
-            if not node or node.job.state is not State.STARTING or time.time() - since > JOIN_TIME:
-                del early[worker]
-                ready.append(worker)
-        dask_internals.start_together(self.scheduler, ready)
+        self.scheduler.start_early_workers()
 
     def _needed(self) -> list[Pool]:
         """For each kind of task, as few pools as run all that are ready at once. GPUs come only for need."""
@@ -187,30 +191,53 @@ class Sleep:
 
     async def _on_workers(self, handler: Callable[..., Any], **request: Any) -> Any:
         """Dask would give a scatter half a minute to find a worker."""
-        scheduler, began, hopeful = self.scheduler, time.time(), time.time()
-        scheduler.scattering += 1
+        self.scheduler.scattering += 1
         try:
-            while request.get("workers") is None and self._is_coming():
-                if self._failure[1] > began:
-                    raise AmlDaskError(self._failure[0])
-                hopeful = hopeful if self.stalls.stalled else time.time()
-                if time.time() - hopeful > 1:  # The checks take turns, and `wake` may know more.
-                    raise AmlDaskError(self.stalls.stalled)
-                if time.time() - began > SCATTER_TIME:
-                    raise AmlDaskError(
-                        f"No node came in {duration(SCATTER_TIME)}. `amldask status` says why."
-                    )
-                await asyncio.sleep(0.1)
+            if request.get("workers") is None:
+                await self._wait_while(self._is_coming)
             reply = handler(**request)
             return await reply if asyncio.iscoroutine(reply) else reply
         finally:
-            scheduler.scattering -= 1
+            self.scheduler.scattering -= 1
             self.state.active_at = time.time()
+
+    async def _broadcast(self, msg: dict[str, Any], **request: Any) -> Any:
+        """With no worker Dask would answer a `client.run` at once, with nothing done."""
+        scheduler = self.scheduler
+        broadcast = partial(scheduler.broadcast, msg=msg, **request)
+        is_run = msg.get("op") == "run" and request.get("on_error") == "return_pickle"
+        if not is_run or request.get("nanny"):
+            return await broadcast()
+        all_workers = request.get("workers") is None
+        if all_workers and self._is_coming():
+            self._runs += 1
+            try:
+                await self._on_workers(lambda: self._wait_while(self._is_waking))
+            finally:
+                self._runs -= 1
+        return await scheduler.set_up.run(msg, broadcast, all_workers) if msg["wait"] else await broadcast()
+
+    async def _wait_while(self, is_coming: Callable[[], bool]) -> None:
+        began = hopeful = time.time()
+        while is_coming():
+            if self._failure[1] > began:
+                raise AmlDaskError(self._failure[0])
+            hopeful = hopeful if self.stalls.stalled else time.time()
+            if time.time() - hopeful > 1:  # The checks take turns, and `wake` may know more.
+                raise AmlDaskError(self.stalls.stalled)
+            if time.time() - began > SCATTER_TIME:
+                raise AmlDaskError(f"No node came in {duration(SCATTER_TIME)}. `amldask status` says why.")
+            await asyncio.sleep(0.1)
+
+    def _is_waking(self) -> bool:
+        return any(pool.waking and not pool.ended for pool in self.state.pools.values())
 
     def _is_coming(self) -> bool:
         """Whether it is worth waiting for workers. A job's first worker alone would get all the data."""
-        pools = [pool for pool in self.state.pools.values() if pool.target.maximum and not pool.ended]
-        if not any(pool.asleep or pool.waking or pool.adaptive for pool in pools):
+        if self.scheduler.restarting:
+            return True
+        if not any(pool.target.maximum and not pool.ended for pool in self.state.pools.values()):
             return False
-        nodes = (self.state.node_of.get(worker.address) for worker in self.scheduler.running)
+        workers = [worker for worker in self.scheduler.workers.values() if worker.status in AT_WORK]
+        nodes = (self.state.node_of.get(worker.address) for worker in workers)
         return all(node and node.job.state is State.STARTING for node in nodes)

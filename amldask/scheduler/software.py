@@ -1,21 +1,29 @@
-"""The scheduler's part in the user's software: it serves `sync`'s layers, and explains what is missing."""
+"""The scheduler's part in the user's packages: it serves `sync`'s layers, and explains what is missing."""
 
 from __future__ import annotations
 
 import asyncio
+import site
 import sys
 import time
+from collections.abc import Collection
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from amldask.control.protocol import Synced
-from amldask.node import imports, shared, worker
-from amldask.node.messages import Layer, Refresh
+from amldask.control.protocol import CodeRequest, StagedLayer
+from amldask.environment import here, own
+from amldask.errors import AmlDaskError
+from amldask.node import code, imports, shared, worker
+from amldask.node.messages import Layer
 from amldask.planning.pool import Pool
+from amldask.planning.words import count, some
 from amldask.scheduler.server import SessionScheduler
 from amldask.store.layers import Chain
 
 PIECE = 8 * 2**20
+#: Seconds for the nodes to take a layer, besides one for each MiB of it.
+TIMEOUT = 120.0
 
 
 class Software:
@@ -24,7 +32,7 @@ class Software:
         #: By job and rank: the node's chain, how many layers it has applied, and why it could apply no more.
         self.nodes: dict[tuple[str, int], tuple[Chain, int, str]] = {}
         self.news = asyncio.Event()
-        for operation in (self.layers, self.layer, self.sync):
+        for operation in (self.layers, self.layer):
             scheduler.handlers[f"amldask_{operation.__name__}"] = operation
         imports.name_missing_modules(sys.modules["distributed.scheduler"], "in the scheduler's process")
         worker.warn_once(scheduler)
@@ -61,40 +69,58 @@ class Software:
 
         return await asyncio.to_thread(read)
 
-    async def sync(self, change: Refresh, timeout: float) -> str:
-        """Returns when every node that has workers has every layer, and every process knows of it."""
+    async def apply(self, staged: Collection[StagedLayer]) -> None:
+        """Returns when every node has every layer, and workers that were starting have joined."""
+        for entry in staged:
+            self._chain(entry["pool"], entry["archive"]).commit(entry["layer"])
         self.news.set()
         self.news, began = asyncio.Event(), time.monotonic()
-        await asyncio.sleep(0)
-        while behind := self._behind():
+        timeout = TIMEOUT + max((entry["layer"]["size"] for entry in staged), default=0) / 2**20
+        while behind := self._behind(starting_too=bool(staged)):
             seconds = time.monotonic() - began
             if seconds > timeout or (seconds > 15 and all(behind.values())):
-                break
+                (job, rank), problem = next(iter(behind.items()))
+                raise AmlDaskError(
+                    f"{count(len(behind), 'node')} did not take it, such as {job}:{rank}: "
+                    f"{problem or 'no answer'}. See `amldask logs`, then run `amldask sync` again."
+                )
             await asyncio.sleep(0.02 + seconds / 20)
-        imported = set(imports.refresh(change))
-        message = {"op": "amldask_refresh", "change": change}
-        workers = [address for address in self.scheduler.workers if address in self.state.node_of]
-        replies: dict[str, Any] = {}
-        with suppress(asyncio.TimeoutError):
-            asking = self.scheduler.broadcast(msg=message, workers=workers, on_error="ignore")
-            replies = await asyncio.wait_for(asking, 60)
-        held = [task for task in self.scheduler.tasks.values() if task.state == "memory"]
-        return Synced(
-            on_workers=sorted({name for names in replies.values() for name in names}),
-            on_scheduler=sorted(imported),
-            behind={f"{job}:{rank}": problem for (job, rank), problem in behind.items()},
-            results=len(held),
-            bytes=sum(task.get_nbytes() for task in held),
-        ).model_dump_json()
 
-    def _behind(self) -> dict[tuple[str, int], str]:
+    def _behind(self, starting_too: bool) -> dict[tuple[str, int], str]:
         counts: dict[Any, int] = {}
         behind = {}
         for (job, rank), (chain, applied, problem) in self.nodes.items():
             node = self.state.nodes.get(job, {}).get(rank)
-            if node and node.job.active and node.workers:
+            if node and node.job.active and not node.silent:
                 if chain.folder not in counts:
                     counts[chain.folder] = len(chain.layers())
-                if applied < counts[chain.folder]:
+                if applied < counts[chain.folder] or (starting_too and not node.ready):
                     behind[job, rank] = problem
         return behind
+
+    # The scheduler's own imports, which come from the user's disk
+
+    def forget_own_modules(self, request: CodeRequest, stale: bool) -> None:
+        """Those of editable projects, so that the next graph is read with the files as they are now."""
+        code.add_path_files(request.get("path_files", ()))
+        for name, module in list(sys.modules.items()) if stale else ():
+            if own.import_root(module):
+                del sys.modules[name]
+
+    def project_modules(self) -> set[str]:
+        """The top-level names of editable projects, any of which may call a package that has changed."""
+        folders = map(Path, here.projects(site.getsitepackages()))
+        found = (path for folder in folders for path in (*folder.glob("*.py"), *folder.glob("*/__init__.py")))
+        names = {path.parent.name if path.stem == "__init__" else path.stem for path in found}
+        return names.difference(own.NEVER_OWN)
+
+    def stale_packages(self, request: CodeRequest) -> list[str]:
+        """A compiled package cannot be imported twice, and a scheduler cannot restart."""
+        modules = (sys.modules.get(name) for name in request.get("packages", ()))
+        names = [module.__name__ for module in modules if module and not own.import_root(module)]
+        if not names:
+            return []
+        return [
+            f"Warning: the scheduler has already imported {some(names)}. If building a graph fails there, "
+            "start a new session."
+        ]

@@ -3,50 +3,23 @@
 from __future__ import annotations
 
 import os
-import threading
 from typing import Any
 
-from dask.utils import parse_timedelta
 from distributed import Client
 
 from amldask.control import tls
 from amldask.errors import AmlDaskError
 from amldask.session import RUN_VARIABLE, status
+from amldask.session.client import SessionClient
 from amldask.session.lookup import Lookup, only
 from amldask.session.session import Session
 from amldask.settings import Settings, load_settings
 
 
-class SessionClient(Client):
-    #: Dask would link to the dashboard at the scheduler's address, where it does not listen.
-    _link: str | None = None
-    _session: Session | None = None
-    #: Whether this process belongs to a `run`.
-    _in_run = False
-
-    @property
-    def dashboard_link(self) -> str:
-        return self._link or super().dashboard_link
-
-    def wait_for_workers(self, n_workers: int, timeout: float | None = None) -> Any:
-        """Under `run` nobody is there to add a pool, so a wait that cannot end raises."""
-        from amldask.session import wait
-
-        if (session := self._session) and not self.asynchronous:
-            session.look()
-            if self._in_run and timeout is None:
-                wait.wait_for_workers(
-                    session, n_workers, None, lambda _: None, threading.Event(), set(session.jobs)
-                )
-            elif session.snapshot.worker_count < n_workers:
-                wait.wake(session, parse_timedelta(timeout))
-        return super().wait_for_workers(n_workers, timeout)
-
-
 def connect(session: str | None = None, **options: Any) -> Client:
     """A Client for the named session; without a name, for that of `amldask run` or your only live one.
 
-    Other keywords go to `distributed.Client`.
+    The nodes run your own modules as this process has loaded them. Other keywords go to `distributed.Client`.
     """
     if in_run := session is None and os.environ.get(RUN_VARIABLE):
         settings = Settings.model_construct(session=in_run)  # The run's flags may have overridden the rest.

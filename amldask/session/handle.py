@@ -122,8 +122,8 @@ class Handle:
                 fixed = pool.fixed_at(sum(job.nodes for job in jobs))
                 session.change(Change(pools=[fixed], jobs=jobs, decided=True))
 
-    def sync(self) -> list[str]:
-        return sync.sync(self.session(), self.say)
+    def sync(self, folder: Any) -> list[str]:
+        return sync.sync(self.session(), self.say, folder and read_settings(None, {"code": folder}).code)
 
     def job(self, name: str | None) -> JobSpec:
         session = self.session()

@@ -73,7 +73,7 @@ def start(
         wait_for_scheduler(session)
     for folder in folders:
         try:
-            session.client.send_code(code.pack_folder(Path(folder)))
+            session.client.send_code({"bundles": [code.pack_folder(Path(folder))]}, say)
         except AmlDaskError as error:
             say(f"Warning: the session's code is not sent again. {error}")
 

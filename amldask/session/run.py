@@ -39,7 +39,7 @@ from amldask.store.record import RunRecord
 HANDOVER_VARIABLE = "AMLDASK_NODE_HANDOVER"
 #: With -c, Python would import the user's files in the working folder before its own.
 SAFE_PATH = "import sys; sys.path[:] = filter(None, sys.path); "
-RUNNER = SAFE_PATH + "from amldask.node.script import main; main()"
+RUNNER = SAFE_PATH + "from amldask.session.runner import main; main()"
 #: Seconds for a script to exit after a signal, and for which tasks must have had no hope before it gets one.
 GRACE, STALL_TIME = 10, 3
 
@@ -63,8 +63,8 @@ def prepare(scaling: Scaling, script: Path, arguments: list[str], timeout: float
     """Checks the script before anything is bought."""
     code.check_script(script)
     folder = scaling.settings.code and code.import_root(scaling.settings.code.resolve())
-    if folder != script.resolve().parent and (bundle := code.pack_imports(script)):
-        scaling.bundles.append(bundle)
+    if folder != script.resolve().parent:
+        scaling.bundles += code.pack_imports(script)
     return Run(script=script, arguments=arguments, timeout=timeout, imports=folder, added=scaling.added)
 
 

@@ -26,7 +26,7 @@ from amldask.planning.decide import Decision
 from amldask.planning.job import State
 from amldask.planning.pool import Fallback, Pool
 from amldask.planning.words import kept_until, setting
-from amldask.session import Say, copying, once_each, start, step, undo
+from amldask.session import Say, copying, once_each, start, step, sync, undo
 from amldask.session.lookup import Lookup
 from amldask.session.session import Session
 from amldask.session.sizing import Sizing
@@ -226,9 +226,10 @@ class Scaling:
             return spec
         archive = None if spec.share else copying.uploaded(self._contents, self.session.backend, self.say)
         if not self.on_top:
-            Chain(self.session.name, spec.pool, archive["sha256"] if archive else "").reset(
-                self._contents.summary()
-            )
+            sync.follow_new_copy(self.session, self._contents, self.say)
+            chain = Chain(self.session.name, spec.pool, archive["sha256"] if archive else "")
+            if chain.contents() != (summary := self._contents.summary()):
+                chain.reset(summary)
         return replace(spec, archive=archive)
 
     def _set_target(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import NoReturn
 
 from amldask.control import tls
@@ -22,7 +23,7 @@ from amldask.settings import Settings
 from amldask.settings.layers import flag
 from amldask.settings.model import LIMIT_KEYS, SCHEDULER_KEYS
 from amldask.settings.stored import Stored, remember
-from amldask.store import files, layers, record
+from amldask.store import files, record
 from amldask.store.kept import check_directory
 from amldask.store.record import SchedulerRecord
 
@@ -84,27 +85,20 @@ def become_scheduler(
 
 
 def send_code(session: Session, settings: Settings, bundles: list[code.Bundle], say: Say) -> None:
-    """`--code` is remembered, so that a scheduler that is started again gets it too."""
     if bundles:
         launch.wait_for_scheduler(session)
-    send_bundles(session, bundles, say)
-    if settings.code and session.record and str(settings.code) not in session.record.code:
+        session.client.send_code({"bundles": bundles}, say)
+        number = sum(len(bundle["files"]) for bundle in bundles)
+        say(f"Sent {count(number, 'file')} of your code to the scheduler and the workers.")
+    if settings.code:
+        remember_code(session, settings.code)
+
+
+def remember_code(session: Session, folder: Path) -> None:
+    """So that `sync` sends it again, and a scheduler that is started again gets it too."""
+    if session.record and str(folder) not in session.record.code:
         session.look()
-        session.change(Change(code=[*session.record.code, str(settings.code)]))
-
-
-def send_bundles(session: Session, bundles: list[code.Bundle], say: Say) -> None:
-    for bundle in bundles:
-        session.client.send_code(bundle)
-        say(f"Sent {count(bundle.files, 'file')} of your code to the scheduler and the workers.")
-        with suppress(OSError):
-            files.write_atomically(layers.folder(session.name) / f"{bundle.name}.sent", bundle.digest)
-
-
-def was_sent(session: Session, bundle: code.Bundle) -> bool:
-    with suppress(OSError):
-        return (layers.folder(session.name) / f"{bundle.name}.sent").read_text() == bundle.digest
-    return False
+        session.change(Change(code=[*session.record.code, str(folder)]))
 
 
 def tell_reuse(subject: str, fresh: Stored, stored: Stored, say: Say, ending: str = "") -> None:

@@ -150,6 +150,7 @@ class Settings(PoolSettings):
         None, "Room for kept results, such as 50GiB, or off (default: half the free disk)."
     )
     keep_directory: Folder | None = key(None, "Where kept results are stored (default: the state folder).")
+    repeat_run: bool = key(True, "Repeat each `client.run` on workers that join later (default: true).")
     budget: Annotated[Any, PlainValidator(values.budget)] = key(
         None, "End the pools at this spend, such as 40node-hours or 100USD (default: off)."
     )
@@ -188,5 +189,13 @@ SIZE_KEYS = ("nodes", "at_least", "min_nodes", "max_nodes")
 NODE_KEYS = tuple(NodeSettings.model_fields)
 #: What the record keeps of a pool, of the limits and of the scheduler.
 POOL_KEYS = (*PoolSettings.model_fields, "templates_dir")
-LIMIT_KEYS = ("idle_timeout", "held_timeout", "budget", "sleep_after", "keep_limit", "keep_directory")
+LIMIT_KEYS = (
+    "idle_timeout",
+    "held_timeout",
+    "budget",
+    "sleep_after",
+    "keep_limit",
+    "keep_directory",
+    "repeat_run",
+)
 SCHEDULER_KEYS = ("tls", "host", "port", "dashboard_port", "env", "prologue")

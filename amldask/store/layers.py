@@ -1,4 +1,4 @@
-"""What `sync` has added to a pool's environment. Commands write it, and the scheduler serves it to nodes."""
+"""What `sync` has added to a pool's environment. Commands stage it; the scheduler commits and serves it."""
 
 from __future__ import annotations
 
@@ -21,8 +21,9 @@ class Chain:
         )
 
     def reset(self, contents: dict[str, Any]) -> None:
-        shutil.rmtree(self.folder.parent, ignore_errors=True)
-        self.store(contents, [])
+        """The pool's other chains stay, since a failed command gives the pool its earlier archive back."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+        files.write_atomically(self.folder / "contents-0.json", json.dumps(contents))
 
     def layers(self) -> list[Layer]:
         with suppress(FileNotFoundError):
@@ -38,10 +39,14 @@ class Chain:
     def file(self, index: int) -> Path:
         return self.folder / f"{int(index)}.tar.zst"
 
-    def store(self, contents: dict[str, Any], layers: list[Layer]) -> None:
-        files.write_atomically(self.folder / f"contents-{len(layers)}.json", json.dumps(contents))
-        files.write_atomically(self.folder / "layers.json", json.dumps(layers))
-        (self.folder / f"contents-{len(layers) - 1}.json").unlink(missing_ok=True)
+    def stage(self, contents: dict[str, Any]) -> None:
+        """What the nodes will have after the next layer. It counts only once that is committed."""
+        files.write_atomically(self.folder / f"contents-{len(self.layers()) + 1}.json", json.dumps(contents))
+
+    def commit(self, layer: Layer) -> None:
+        earlier = self.layers()
+        files.write_atomically(self.folder / "layers.json", json.dumps([*earlier, layer]))
+        (self.folder / f"contents-{len(earlier)}.json").unlink(missing_ok=True)
 
 
 def clear(session: str) -> None:

@@ -38,10 +38,13 @@ class Limits(Document):
     #: Bytes. None is half the free disk.
     keep_limit: int | None = None
     keep_directory: Path | None = None
+    repeat_run: bool = True
 
     @classmethod
     def of(cls, stored: Stored | None) -> Limits:
-        return cls(**{key: stored.values.get(key) for key in LIMIT_KEYS} if stored else {})
+        return cls(
+            **{key: stored.values[key] for key in LIMIT_KEYS if key in stored.values} if stored else {}
+        )
 
 
 class SchedulerRecord(Document):
