@@ -95,7 +95,7 @@ def test_an_ignored_module_travels_only_if_another_imports_it():
     write("rain/__init__.py", "from . import _version\nimport rain.proto.drop")
     for name in ("_version", "proto/__init__", "proto/drop", "private"):
         write(f"rain/{name}.py", "")
-    for bundle in (code.pack_folder(Path("rain")), code.pack_imports(write("main.py", "import rain"))):
+    for bundle in (code.pack_folder(Path("rain")), *code.pack_imports(write("main.py", "import rain"))):
         names = zipfile.ZipFile(io.BytesIO(bundle.archive)).namelist()
         assert sorted(Path(name).stem for name in names) == ["__init__", "__init__", "_version", "drop"]
 

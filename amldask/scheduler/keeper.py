@@ -22,7 +22,7 @@ from distributed.diagnostics.plugin import SchedulerPlugin
 from distributed.protocol import Serialized
 from distributed.scheduler import TaskState, WorkerState
 
-from amldask.planning.words import count, kept_until, size
+from amldask.planning.words import count, kept_until, size, some
 from amldask.scheduler import dask_internals
 from amldask.store import kept
 
@@ -74,6 +74,8 @@ class Keeper(SchedulerPlugin):
         self._refused: dict[Any, tuple[str, float]] = {}
         #: For each kind of result, the most by which Dask's estimate of a size has fallen short.
         self._hidden: dict[Kind, int] = {}
+        #: What clients are told of the latest result that was lost for good.
+        self._loss = ""
         self._folders: dict[Path | None, Path] = {}
         self._numbers, self._in_memory = itertools.count(), 0
         self._freed, self.busy = asyncio.Condition(), asyncio.Lock()
@@ -142,6 +144,17 @@ class Keeper(SchedulerPlugin):
         alone = (task for task in worker.has_what if len(task.who_has or ()) == 1)
         if lost := [task for task in alone if task.key not in self.files and _is_unique(task)]:
             self.scheduler.warn(f"Worker {worker.name} is gone. {fate(lost)}")
+            self._loss = (
+                f"Data that no task can compute was lost with its node: {some([task.key for task in lost])}. "
+                "Scatter it again, or load it in a task, which Dask then runs again by itself."
+            )
+
+    def explained(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Dask cancels what needed such a result with no word of why."""
+        is_loss = message.get("reason") in (None, "already forgotten", "lost dependencies")
+        if self._loss and message["op"] == "cancelled-keys" and is_loss and not message.get("msg"):
+            return {**message, "msg": self._loss}
+        return message
 
     # Copying
 

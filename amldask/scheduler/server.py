@@ -190,6 +190,13 @@ class SessionScheduler(Scheduler):
         if worker not in self.departing:
             super().worker_send(worker, msg)
 
+    def report(self, msg: dict[str, Any], ts: TaskState | None = None, client: str | None = None) -> None:
+        super().report(self.keeper.explained(msg), ts, client)
+
+    def send_all(self, client_msgs: Any, worker_msgs: Any) -> None:
+        explained = {client: list(map(self.keeper.explained, msgs)) for client, msgs in client_msgs.items()}
+        super().send_all(explained, worker_msgs)
+
     def update_data(self, **data: Any) -> None:
         super().update_data(**data)
         self.session.active_at = time.time()

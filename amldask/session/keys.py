@@ -59,6 +59,8 @@ def follow_code() -> None:
 def _may_be_own(value: Any) -> bool:
     if isinstance(value, FunctionType | type) and value.__module__ == "__main__":
         return True
+    if isinstance(value, type) and value.__module__.startswith("xarray."):
+        return True  # Its `map_blocks` makes keys from the data alone, without the function.
     return reach().of_value(value)
 
 

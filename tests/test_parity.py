@@ -1,0 +1,119 @@
+"""A program gives the answer that it gives in one process, or an error that names the fix.
+
+A seed picks a program of `tests/parity/programs` and what disturbs the session between its steps.
+`scripts/parity 200` runs that many seeds.
+"""
+
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from amldask.control.client import SchedulerClient
+from tests.parity.harness import MARK
+from tests.support import session_status, until, write
+
+FOLDER = Path(__file__).with_name("parity")
+PROGRAMS = sorted(FOLDER.glob("programs/*.py"))
+USUAL_SEEDS = (7, 14, 21)
+SEEDS = range(int(os.environ["PARITY_SEEDS"])) if "PARITY_SEEDS" in os.environ else USUAL_SEEDS
+#: The only errors that may stand for an answer, each with the disturbance that excuses it.
+EXCUSED = {"evict": re.compile(r"was lost with its node.*Scatter it again", re.DOTALL)}
+
+
+def start(program, mode, folder):
+    folder.mkdir(exist_ok=True)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen(
+        [sys.executable, FOLDER / "harness.py", mode, program], cwd=folder, text=True, **pipes
+    )
+
+
+def messages(process):
+    for line in process.stdout:
+        if line.startswith(MARK):
+            yield json.loads(line.removeprefix(MARK))
+
+
+class Disturbances:
+    """Each gets the files that the program has loaded."""
+
+    def __init__(self, azure, task, picks):
+        self.azure, self.task, self.picks = azure, task, picks
+        self.scheduler = SchedulerClient(session_status(task)["scheduler"])
+
+    def nothing(self, files):
+        pass
+
+    def sleep(self, files):
+        self.task("scheduler-up", "--sleep-after", 1)
+        until(lambda: all(pool.asleep for pool in self.scheduler.snapshot().pools.values()))
+        self.task("scheduler-up", "--sleep-after", "off")
+
+    def evict(self, files):
+        snapshot = self.scheduler.snapshot()
+        if jobs := [name for name, workers in snapshot.workers.items() if workers.count]:
+            self.azure.jobs[name := self.picks.choice(jobs)].evict()
+            until(lambda: not self.scheduler.snapshot().workers_of(snapshot.jobs[name]).count)
+
+    def grow(self, files):
+        self.task("pool-up", "--nodes", 2)
+
+    def shrink(self, files):
+        """It is refused where both nodes are one job."""
+        self.task("pool-up", "--nodes", 1, code=None)
+
+    def edit(self, files):
+        write("notes.txt", str(self.picks.random()))
+        for file in files:
+            with open(file, "a") as source:
+                source.write("\nraise RuntimeError('This edit was never loaded.')\n")
+
+    def sync(self, files):
+        self.task("sync")
+
+    def edit_and_sync(self, files):
+        self.edit(files)
+        self.sync(files)
+
+    def failed_command(self, files):
+        self.azure.fail("PUT", "/jobs/", 403, times=100)
+        self.task("pool-up", "--nodes", 3, code=1)
+        self.azure.faults.clear()
+
+    ALL = (nothing, sleep, sleep, evict, evict, grow, shrink, edit, sync, edit_and_sync, failed_command)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_same_answer_as_in_one_process(azure, task, tmp_path, seed):
+    program, picks = PROGRAMS[seed % len(PROGRAMS)], random.Random(seed)
+    alone = start(program, "alone", tmp_path / "alone")
+    packages = [word for name in ("xarray", "joblib") if name in program.stem for word in ("--pip", name)]
+    write("notes.txt", "")
+    code = picks.choice([(), ("--code", ".")])
+    task("pool-up", "--nworkers", picks.choice([1, 2]), "--nthreads", 1, *packages, *code)
+    right = list(messages(alone))
+    assert alone.wait() == 0 and right
+
+    disturbances, story, got = Disturbances(azure, task, picks), [], []
+    running = start(program, "session", Path.cwd())
+    for kind, value in messages(running):
+        if kind == "step":
+            for disturb in picks.choices(Disturbances.ALL, k=picks.choice([1, 1, 2])):
+                story.append(disturb.__name__)
+                print(program.stem, story)
+                disturb(disturbances, value)
+            print(file=running.stdin, flush=True)
+        else:
+            got.append([kind, value])
+    running.wait()
+
+    if got and got[-1][0] == "error":
+        assert any(EXCUSED[name].search(got[-1][1]) for name in EXCUSED.keys() & story), (got, story)
+        got, right = got[:-1], right[: len(got) - 1]
+    assert got == right, (program.stem, story)
