@@ -16,6 +16,7 @@ from tornado.httpclient import AsyncHTTPClient
 
 from amldask.scheduler import dask_internals
 from amldask.scheduler.server import SessionScheduler
+from amldask.session.client import SessionClient
 
 PLACE = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
@@ -38,8 +39,33 @@ def test_an_overridden_method_takes_what_dask_passes(name):
 
 
 def test_the_overridden_methods_are_all_still_dasks():
-    own = {"spawn", "warn", "end_jobs", "drop_workers"}
+    own = {"spawn", "warn", "end_jobs", "drop_workers", "has_outlived", "start_early_workers", "joined"}
     assert {n for n in vars(SessionScheduler) if n[0] != "_" and not hasattr(Scheduler, n)} == own
+
+
+@pytest.mark.parametrize(
+    ("ours", "dasks", "own"),
+    [
+        (SessionScheduler, Scheduler, {"_ask_nanny", "_is_early"}),
+        (
+            SessionClient,
+            Client,
+            {"_set_up", "_refuse_outdated", "_type_of", "_still_outdated", "_forward", "_try_to_send"},
+        ),
+    ],
+)
+def test_the_overridden_private_methods_are_all_still_dasks(ours, dasks, own):
+    private = {name for name, value in vars(ours).items() if name[0] == "_" and inspect.isfunction(value)}
+    assert {name for name in private if not hasattr(dasks, name)} == own
+
+
+@on_a_scheduler
+async def test_run_on_and_result_of_and_graphs_arriving(scheduler):
+    async with Worker(scheduler.address, **PLACE) as worker:
+        state, call = scheduler.workers[worker.address], {"function": pickle.dumps(dict)}
+        assert dask_internals.result_of(await dask_internals.run_on(scheduler, state, call, 30)) == {}
+    assert (await dask_internals.run_on(scheduler, state, call, 1))["status"] == "silent"
+    assert not dask_internals.graphs_arriving(scheduler)
 
 
 @on_a_scheduler

@@ -1,11 +1,9 @@
 """Ordinary projects: their modules, their requirements, and what their tasks and scripts do."""
 
-import io
 import json
 import os
 import resource
 import sys
-import zipfile
 from importlib import metadata
 from pathlib import Path
 
@@ -96,7 +94,7 @@ def test_an_ignored_module_travels_only_if_another_imports_it():
     for name in ("_version", "proto/__init__", "proto/drop", "private"):
         write(f"rain/{name}.py", "")
     for bundle in (code.pack_folder(Path("rain")), *code.pack_imports(write("main.py", "import rain"))):
-        names = zipfile.ZipFile(io.BytesIO(bundle.archive)).namelist()
+        names = bundle["files"]
         assert sorted(Path(name).stem for name in names) == ["__init__", "__init__", "_version", "drop"]
 
 

@@ -9,6 +9,10 @@ REMEDY = (
     "A package gets there with `environment: here` (after a later install, `amldask sync`) or with --pip; "
     "a module of your own when a client from amldask.connect() or AMLCluster has imported it, or with --code."
 )
+REMOVED = (
+    "Nodes have what the module's file defines. A reload leaves names in your process that the file no "
+    "longer has. Put it back in the file and reload."
+)
 
 
 def add_folders(folders: list[str]) -> None:
@@ -30,6 +34,8 @@ def name_missing_modules(module: Any, where: str) -> None:
                 missing.msg = f"{str(missing).rstrip('.')} {where}. {REMEDY}"
                 missing.args = (missing.msg,)
             error = missing
+        elif of_graph and isinstance(missing, AttributeError) and "get attribute" in str(missing):
+            error = AttributeError(f"{missing}. {REMOVED}")
         return usual(error, *more, **options)
 
     module.error_message = error_message

@@ -97,8 +97,16 @@ def report_unreadable_results(worker: Any) -> None:
     usual = module.get_data_from_worker
 
     async def fetch(rpc: Any, keys: Any, *arguments: Any, **options: Any) -> Any:
+        def reuse(address: str, comm: Any) -> None:
+            if sys.exc_info()[0]:  # Its peer would take the next request for the end of this one.
+                comm.abort()
+            rpc.reuse(address, comm)
+
+        formats = {"serializers": rpc.serializers, "deserializers": rpc.deserializers}
         try:
-            return await usual(rpc, keys, *arguments, **options)
+            return await usual(
+                SimpleNamespace(connect=rpc.connect, reuse=reuse, **formats), keys, *arguments, **options
+            )
         except OSError:
             raise
         except Exception as error:
