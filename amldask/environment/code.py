@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import itertools
 import sys
+import time
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import TypedDict
 
@@ -19,6 +21,8 @@ MAX_BYTES = 20 * 2**20
 MAX_FILES = 10_000
 #: A package's files beyond MAX_BYTES are only named, by their digests, which take time to compute.
 MAX_PACKAGE = 2 * 2**30
+#: Seconds after a change in which another might leave the file's times as they are.
+SETTLED = 2.0
 
 #: By the name that each has among the imports.
 Files = dict[str, Path]
@@ -161,15 +165,28 @@ def _pack(root: Path, files: Files, loaded: Mapping[str, bytes]) -> Bundle:
     try:
         sent = _within_limit(files)
         for name, path in files.items():
-            if name in sent:
-                content = path.read_bytes()
-                bundle["files"][name] = digest(content, executable=bool(path.stat().st_mode & 0o100))
-                bundle["contents"][bundle["files"][name]] = zlib.compress(content)
-            else:
-                bundle["files"][name] = digest_of_file(str(path))
+            found = path.stat()
+            stamp = found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+            is_settled = time.time() - found.st_ctime > SETTLED
+            read = _read_once if is_settled else _read
+            bundle["files"][name], content = read(path, name in sent, stamp)
+            if content:
+                bundle["contents"][bundle["files"][name]] = content
     except OSError as error:
         raise AmlDaskError(f"Cannot read {error.filename}. List it in .amlignore.") from None
     return with_loaded(bundle, loaded)
+
+
+def _read(path: Path, with_content: bool, stamp: tuple[int, ...]) -> tuple[str, bytes]:
+    """Its digest and its compressed content. The stamp only keeps apart the versions of a file."""
+    if not with_content:
+        return digest_of_file(str(path)), b""
+    content = path.read_bytes()
+    return digest(content, executable=bool(path.stat().st_mode & 0o100)), zlib.compress(content)
+
+
+#: A notebook with `%autoreload` packs its modules again after every cell.
+_read_once = lru_cache(MAX_FILES)(_read)
 
 
 def _within_limit(files: Files) -> Collection[str]:

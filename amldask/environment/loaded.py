@@ -44,7 +44,7 @@ class Scanner:
     def current(self) -> LoadedCode:
         """It is the same object until something changes, and then costs no look at any module or file."""
         state = len(sys.modules), SOURCES.loads, autoreload_state()
-        if state != self._state or self._latest.problem:
+        if state != self._state:
             with self._lock:
                 found = self._scan(notebook=state[2] is not None)
                 if found != self._latest:

@@ -40,6 +40,7 @@ class Sender:
         if now is self._current:
             return None
         if now.problem:
+            SCANNER.read_again()  # The user may remove the cause and import nothing.
             raise AmlDaskError(now.problem)
         before, self._seen = self._seen.bundles, now
         if any(before[name]["files"] != now.bundles[name]["files"] for name in before.keys() & now.bundles):
