@@ -1,12 +1,17 @@
-"""Which files of a project travel: those that are not ignored, and ignored modules that the others import."""
+"""Which files of a project travel: those that git tracks or does not ignore, and modules that they import."""
 
 from __future__ import annotations
 
 import ast
+import fnmatch
+import os
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from amldask.environment.tracked import Tracked
 from amldask.errors import AmlDaskError
 from amldask.node.messages import PACKAGE_ZIP
 from amldask.settings.files import read_text
@@ -40,6 +45,8 @@ CREDENTIAL_FOLDERS = (".azure", ".aws", ".ssh", ".gnupg")
 #: So do these in a project. Installed packages have harmless files of such names, such as cacert.pem.
 KEY_FILES = ("*.pem", "*.key", "*.pfx", "*.p12", "id_rsa*", "id_ed25519*", "id_ecdsa*", "credentials")
 SECRET_FILES = ("credentials*.json", "secrets.json", "secrets.toml", "secrets.y*ml")
+NEVER_NAME = re.compile("|".join(map(fnmatch.translate, NEVER)))
+CREDENTIAL_NAME = re.compile("|".join(map(fnmatch.translate, (*CREDENTIALS, *KEY_FILES, *SECRET_FILES))))
 
 
 class Rule(NamedTuple):
@@ -50,26 +57,88 @@ class Rule(NamedTuple):
 
 
 def files(folder: Path) -> Iterator[Path]:
-    """Git ignores generated modules, such as _version.py. An .amlignore is always obeyed."""
-    ignored: list[tuple[Path, list[Rule]]] = []
-    unread = []
-    for path in _walk(folder, _rules_above(folder), ignored):
-        unread.append(path)
-        yield path
-    while ignored and unread:
-        sources = [path for path in unread if path.suffix == ".py"]
-        words = {word for path in sources for name in imported(path) for word in name.split(".")}
-        needed = [each for each in ignored if each[0].name.partition(".")[0] in words]
-        ignored, unread = [each for each in ignored if each not in needed], []
-        for path, rules in needed:
-            obeyed = [rule for rule in rules if rule.path.name == ".amlignore"]
-            unread += _walk(path, obeyed, ignored) if path.is_dir() else [path]
-        yield from unread
+    """Each file that travels. An .amlignore is always obeyed, even for a file that git tracks."""
+    return Walk(folder).files()
+
+
+class Walk:
+    """One pass over a project's folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        #: The modules and packages that git ignores and that nothing has imported so far.
+        self.ignored: dict[Path, list[Rule]] = {}
+        self._tracked = Tracked()
+
+    def files(self) -> Iterator[Path]:
+        """With the ignored modules that the others import, such as a generated _version.py."""
+        seen: set[Path] = set()
+        found = self._walk(self.folder, _rules_above(self.folder))
+        while True:
+            sources = []
+            for path in found:
+                if path not in seen:
+                    seen.add(path)
+                    sources.append(path)
+                    yield path
+            needed = self._imported_by(sources)
+            if not needed:
+                return
+            found = (file for path in needed for file in self._take(path, _obeyed(self.ignored.pop(path))))
+
+    def skips(self, path: Path) -> bool:
+        """Whether it stays behind whatever the ignore files say."""
+        return bool(NEVER_NAME.match(path.name))
+
+    def needs(self, path: Path) -> bool:
+        """Whether it travels although git ignores it and does not track it."""
+        return False
+
+    def _imported_by(self, paths: list[Path]) -> list[Path]:
+        """The ignored modules that these import. Parsing is slow, so a file must first hold such a name."""
+        if not self.ignored:
+            return []
+        names = {path.name.partition(".")[0] for path in self.ignored}
+        mention = re.compile("|".join(map(re.escape, names)).encode(errors="replace"))
+        words: set[str] = set()
+        for path in paths:
+            with suppress(OSError):
+                if path.suffix == ".py" and mention.search(path.read_bytes()):
+                    words.update(word for name in imported(path) for word in name.split("."))
+        return [path for path in self.ignored if path.name.partition(".")[0] in words]
+
+    def _take(self, path: Path, rules: list[Rule], above: tuple[Path, ...] = ()) -> Iterator[Path]:
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not any((path / sign).exists() for sign in GENERATED):
+            yield from self._walk(path, rules, above)
+
+    def _walk(
+        self, folder: Path, rules: list[Rule], above: tuple[Path, ...] = (), in_ignored: bool = False
+    ) -> Iterator[Path]:
+        real = folder.resolve()
+        if real in above:  # A link that leads back up.
+            return
+        above = (*above, real)
+        rules = rules + _rules_in(folder)
+        for path in sorted(folder.iterdir()):
+            if self.skips(path):
+                continue
+            if not in_ignored and not _ignoring(path, rules):
+                yield from self._take(path, rules, above)
+            elif _ignoring(path, _obeyed(rules)):
+                continue
+            elif self._tracked.has(path) or self.needs(path):
+                yield from self._take(path, _obeyed(rules), above)
+            else:
+                if _is_module(path):
+                    self.ignored[path] = rules
+                if path.is_dir() and self._tracked.has_below(path):
+                    yield from self._walk(path, rules, above, in_ignored=True)
 
 
 def holds_credentials(path: Path) -> bool:
-    names = (*CREDENTIALS, *KEY_FILES, *SECRET_FILES)
-    return any(map(path.match, names)) or not set(CREDENTIAL_FOLDERS).isdisjoint(path.parts)
+    return bool(CREDENTIAL_NAME.match(path.name)) or not set(CREDENTIAL_FOLDERS).isdisjoint(path.parts)
 
 
 def imported(path: Path) -> set[str]:
@@ -119,21 +188,9 @@ def _ignoring(path: Path, rules: list[Rule]) -> Rule | None:
     return None
 
 
-def _walk(
-    folder: Path, rules: list[Rule], ignored: list[tuple[Path, list[Rule]]], above: tuple[Path, ...] = ()
-) -> Iterator[Path]:
-    """`ignored` gets the modules and packages that git ignores."""
-    if (real := folder.resolve()) in above:  # A link that leads back up.
-        return
-    rules = rules + _rules_in(folder)
-    for path in sorted(folder.iterdir()):
-        if any(map(path.match, NEVER)):
-            continue
-        if rule := _ignoring(path, rules):
-            is_module = path.suffix in (".py", ".so") and path.is_file()
-            if rule.path.name == ".gitignore" and (is_module or (path / "__init__.py").is_file()):
-                ignored.append((path, rules))
-        elif path.is_file():
-            yield path
-        elif path.is_dir() and not any((path / sign).exists() for sign in GENERATED):
-            yield from _walk(path, rules, ignored, (*above, real))
+def _obeyed(rules: list[Rule]) -> list[Rule]:
+    return [rule for rule in rules if rule.path.name == ".amlignore"]
+
+
+def _is_module(path: Path) -> bool:
+    return (path.suffix in (".py", ".so") and path.is_file()) or os.path.isfile(path / "__init__.py")
