@@ -18,10 +18,17 @@ from tests.standin.nodes import disks_allowed
 from tests.support import ROOT, submit_file, until, warnings_sent, write
 
 SITE = f"lib/python{sys.version_info[0]}.{sys.version_info[1]}/site-packages"
+TOOLS = (
+    "import os, sys; 'TEST_TOOLS' in os.environ and any(name in str(sys.orig_argv[1:]) for name in "
+    "('amldask', 'pip')) and sys.path.extend(os.environ['TEST_TOOLS'].split(os.pathsep))"
+)
 
 
 class Environment:
-    """A virtual environment with these packages. amldask is only on PYTHONPATH, which is not copied."""
+    """A virtual environment with these packages.
+
+    amldask and pip are on the import path only of the processes that run them, so they are not copied.
+    """
 
     def __init__(self, *packages):
         need(sys.base_prefix not in ("/usr", "/usr/local"), "this is a system Python, which is not copied")
@@ -30,8 +37,9 @@ class Environment:
             linked(resolve(packages, sys.path)), self.prefix, symlinks=True, copy_function=os.link
         )
         self.site = self.prefix / SITE
-        folders = [os.environ["PYTHONPATH"], self.site, ROOT, *site.getsitepackages()]
-        self.variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+        write(self.site / "tools.pth", TOOLS)
+        tools = os.pathsep.join([str(ROOT), *site.getsitepackages()])
+        self.variables = os.environ | {"TEST_TOOLS": tools}
         self.variables["PATH"] = f"{self.prefix}/bin:{os.environ['PATH']}"
 
     def run(self, *command, code=0):

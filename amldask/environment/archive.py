@@ -8,22 +8,26 @@ import os
 import re
 import sys
 import tarfile
+import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
+from amldask.environment import bytecode
 from amldask.environment.here import INSTEAD, Environment
 from amldask.errors import AmlDaskError
-from amldask.node.messages import Archive
+from amldask.node.manifest import HASH_DIGITS, digest_of, file_hash
+from amldask.node.messages import LINK, MANIFEST, Archive, Manifest
 from amldask.planning.words import size
 from amldask.store import files
 
 MAX_BYTES = 20 * 2**30
 #: Of the archives that this environment has had, so many are remembered.
 KEPT = 20
-LINK = "-> "
+#: A file's times move in steps, so a second edit within these seconds may leave the same stamp.
+SETTLING = 2
 
 
 class Contents:
@@ -48,7 +52,7 @@ class Contents:
                 self.files[path] = stamp if stamp.startswith(LINK) else known.pop(path, stamp)
             for path in unknown:
                 if not self.files[path].startswith(LINK):
-                    self.files[path] = _hash(path)[:24] + _stamp(os.stat(path))
+                    self.files[path] = _entry(path)
         if unknown:
             self.remember()
 
@@ -58,21 +62,27 @@ class Contents:
             files.write_atomically(self._memo, json.dumps([self.files, archives]))
 
     def identity(self, path: str) -> str:
-        """The same for the same content and mode, whenever and however the file was written."""
-        return entry if (entry := self.files[path]).startswith(LINK) else entry.rpartition(" ")[0]
+        return _identity(self.files[path])
 
     @cached_property
     def digest(self) -> str:
-        total = hashlib.sha256()
-        for path in self.files:
-            total.update(os.fsencode(f"{path}\0{self.identity(path)}\0"))
-        return total.hexdigest()
+        """Changes with anything that an archive of these contents holds, but for times and bytecode."""
+        manifest = _manifest(self.environment, self.files, [])
+        return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
     def summary(self) -> dict[str, Any]:
-        """What `sync` compares with."""
+        """What `sync` compares with. A layer can change `files`, and nothing else of it."""
         own = self.environment
-        identities = {path: self.identity(path) for path in self.files}
-        return {"prefix": own.prefix, "python": _python_version(own), "files": identities}
+        variables = own.activation.variables
+        return {
+            "prefix": own.prefix,
+            "python": _python_version(own),
+            "python_path": own.python_path,
+            "variables": {
+                name: digest_of([(name, value)])[:HASH_DIGITS] for name, value in variables.items()
+            },
+            "files": {path: self.identity(path) for path in self.files},
+        }
 
     def described(self, path: str, sha256: str) -> Archive:
         own = self.environment
@@ -86,8 +96,10 @@ class Contents:
         )
 
     def pack(self, target: Path, progress: Callable[[int], None]) -> tuple[str, int]:
-        """With the bytecode that there is, which halves the time that a node takes to import."""
-        packed = pack(self.files, self.files, target, progress, bytecode=True)
+        """Packs all of it, with the bytecode that there is."""
+        caches = bytecode.caches(self.files, self.environment.projects)
+        manifest = _manifest(self.environment, self.files, self.files)
+        packed = _write(self.files, manifest, caches, target, progress)
         self.archives[self.digest] = packed
         self.remember()
         return packed
@@ -116,19 +128,49 @@ def _list(environment: Environment) -> tuple[dict[str, str], int]:
                 named = ", ".join(f"{path} ({size(sizes[path])})" for path in largest)
                 raise AmlDaskError(
                     f"This environment is larger than {size(MAX_BYTES)}, the most that is copied to nodes. "
-                    f"Its large files include {named}. Work in a smaller one. {INSTEAD}"
+                    f"Its large files include {named}. Work in a smaller one, or list a project's "
+                    f"data in its .amlignore. {INSTEAD}"
                 )
     return entries, total
 
 
-def pack(
+def pack(entries: dict[str, str], paths: Collection[str], target: Path) -> tuple[str, int]:
+    """Packs a layer of these paths, and returns its hash and size.
+
+    `entries` is all of `Contents.files`, since the layer tells nodes what they must have once it is applied.
+    """
+    return _write(entries, _manifest(Environment(), entries, paths), {}, target, lambda done: None)
+
+
+def _manifest(own: Environment, entries: dict[str, str], paths: Collection[str]) -> Manifest:
+    """What a node must find, for an archive that holds these paths of the entries."""
+    left_out = []
+    for name, location in own.survey["modules"].items():
+        source = location["file"] or location["folders"][0]
+        # It may lie in a zip file, or behind a link.
+        is_copied = source in entries or any(str(folder) in entries for folder in Path(source).parents)
+        if not is_copied and own.may_leave_out(source):
+            left_out.append(name)
+    return Manifest(
+        files={path: (_identity(entries[path]), _size(entries[path])) for path in paths},
+        digest=digest_of((path, _identity(entry)) for path, entry in entries.items()),
+        modules=own.survey["modules"],
+        left_out=left_out,
+        projects=own.projects,
+        python_path=own.python_path,
+        programs=own.programs,
+        variables=own.activation.variables,
+    )
+
+
+def _write(
     entries: dict[str, str],
-    paths: Collection[str],
+    manifest: Manifest,
+    caches: dict[str, str],
     target: Path,
-    progress: Callable[[int], None] = lambda done: None,
-    bytecode: bool = False,
+    progress: Callable[[int], None],
 ) -> tuple[str, int]:
-    """Returns the archive's hash and size. `progress` gets the bytes read. The same files pack the same."""
+    """Packs the manifest and its files. `progress` gets the bytes read. The same files pack the same."""
     import zstandard
 
     done = 0
@@ -138,17 +180,15 @@ def pack(
             open(target, "wb") as file,
             zstandard.ZstdCompressor(level=3, threads=2).stream_writer(file) as stream,
         ):
-            for path in paths:
+            _add_text(stream, MANIFEST, json.dumps(manifest).encode())
+            for path in manifest["files"]:
                 link = entries[path].removeprefix(LINK) if entries[path].startswith(LINK) else None
                 done += _add(stream, path, link)
-                if bytecode and not link and path.endswith(".py"):
-                    folder, name = os.path.split(path)
+                if not link and not _is_current(path, entries[path]):
+                    raise OSError(f"{path} changed meanwhile")
+                if not link and path in caches:
                     with suppress(FileNotFoundError, PermissionError):
-                        _add(
-                            stream,
-                            f"{folder}/__pycache__/{name[:-2]}{sys.implementation.cache_tag}.pyc",
-                            None,
-                        )
+                        _add(stream, caches[path], None)
                 progress(done)
             stream.write(bytes(2 * tarfile.BLOCKSIZE))
     except OSError as error:
@@ -156,7 +196,7 @@ def pack(
             f"Cannot pack the environment: {error}. If the disk is full, free some space or set "
             "AMLDASK_HOME; if something is being installed, let it finish."
         ) from None
-    return _hash(str(target)), target.stat().st_size
+    return file_hash(str(target)), target.stat().st_size
 
 
 def packages(paths: Collection[str]) -> dict[str, tuple[str, str]]:
@@ -182,21 +222,41 @@ def _add(stream: IO[bytes], path: str, link: str | None) -> int:
     return member.size
 
 
+def _add_text(stream: IO[bytes], path: str, text: bytes) -> None:
+    member = tarfile.TarInfo(path.lstrip("/"))
+    member.size = len(text)
+    stream.write(member.tobuf(tarfile.GNU_FORMAT) + text + bytes(-len(text) % tarfile.BLOCKSIZE))
+
+
 def _python_version(own: Environment) -> str:
     """Its file too, since this process may have been started before an upgrade."""
     return f"{sys.version.split()[0]} ({os.path.realpath(own.python)})"
 
 
 def _stamp(found: os.stat_result) -> str:
-    return f"{'x' if found.st_mode & 0o100 else '-'} {found.st_size:x}:{found.st_mtime_ns:x}:{found.st_ino:x}"
+    """The mode, and what shows that a file has changed. No program can set its ctime back."""
+    mode = "x" if found.st_mode & 0o100 else "-"
+    return f"{mode} {found.st_size:x}:{found.st_mtime_ns:x}:{found.st_ctime_ns:x}:{found.st_ino:x}"
 
 
-def _hash(path: str) -> str:
-    digest = hashlib.sha256()
-    with open(path, "rb", buffering=0) as file:
-        while piece := file.read(2**18):
-            digest.update(piece)
-    return digest.hexdigest()
+def _entry(path: str) -> str:
+    """The file's hash and stamp. That of a file which has just changed matches no later stamp."""
+    found = os.stat(path)
+    mark = "?" if abs(time.time() - found.st_ctime) < SETTLING else ""
+    return file_hash(path)[:HASH_DIGITS] + _stamp(found) + mark
+
+
+def _is_current(path: str, entry: str) -> bool:
+    return entry.endswith(_stamp(os.stat(path))) or _identity(_entry(path)) == _identity(entry)
+
+
+def _identity(entry: str) -> str:
+    """The same for the same content and mode, whenever and however the file was written."""
+    return entry if entry.startswith(LINK) else entry.rpartition(" ")[0]
+
+
+def _size(entry: str) -> int:
+    return 0 if entry.startswith(LINK) else int(entry.rpartition(" ")[2].partition(":")[0], 16)
 
 
 @contextmanager

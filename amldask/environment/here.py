@@ -8,13 +8,16 @@ import platform
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from amldask.environment import project
+from amldask.environment.activation import Activation, activation
+from amldask.environment.importable import Importable
+from amldask.environment.python_path import INSTALLED, python_path, surveyed
 from amldask.errors import AmlDaskError
 
 INSTEAD = "Or leave out `environment: here`, and name your packages with --pip to have an image built."
@@ -24,8 +27,6 @@ SYSTEM_PREFIXES = ("/", "/usr", "/usr/local")
 LEFT_OUT = ("envs", "pkgs", "conda-bld", "conda-meta", "etc/conda", "share/man", "share/doc", "man")
 SCRIPTS = ("bin/activate", "bin/postactivate")
 NAMES_LEFT_OUT = {"__pycache__", ".git", ".env", *project.CREDENTIALS, *project.CREDENTIAL_FOLDERS}
-#: Variables that may hold a path in the environment, and yet describe only this shell.
-SHELL_VARIABLES = ("_", "PWD", "OLDPWD", "CONDA_", "AMLDASK_", "PYTHON", "LD_", "XDG_", "HOME", "TMPDIR")
 
 
 def obstacle() -> str | None:
@@ -53,16 +54,33 @@ class Environment:
         self.prefix, self.base = sys.prefix, sys.base_prefix
         inside = os.path.dirname(sys.executable) == f"{self.prefix}/bin"
         self.python = sys.executable if inside else f"{self.prefix}/bin/python3"
-        self.user_site = site.getusersitepackages() if site.ENABLE_USER_SITE else None
-        self.sites = [
-            each for each in (*site.getsitepackages(), self.user_site) if each and os.path.isdir(each)
-        ]
-        self.projects = projects(self.sites)
-        named = {self.prefix, self.base, *self.sites, *self.projects}
-        self.roots = sorted(
-            path for path in named if not any(_within(path, other) for other in named - {path})
-        )
-        self._real_roots = [(os.path.realpath(root), root) for root in self.roots]
+        self.python_path = python_path()
+        self.survey = surveyed(self.python, self.python_path)
+        path = [_zip_file(entry) or entry for entry in self.survey["path"] if os.path.isabs(entry)]
+        path = [os.path.normpath(entry) for entry in path if os.path.exists(entry)]
+        #: The folders of installed packages, which travel whole.
+        self.sites = [entry for entry in path if entry.endswith(INSTALLED) and os.path.isdir(entry)]
+        #: The other environments whose packages and programs this one uses, as uv's overlays do.
+        self.parents = self._parents()
+        self._trees = self._whole_trees()
+        self._unused = self._unused_paths()
+        editable = projects([folder for folder in self.sites if folder not in self.python_path])
+        sources = {entry for entry in (*path, *editable) if not self._in_tree(entry)}
+        self._hooked = {entry for entry in self._hooked_paths(path) if not self._in_tree(entry)}
+        sources |= {
+            entry for entry in self._hooked if not _within_any(entry, (sources | self._hooked) - {entry})
+        }
+        #: The folders of the user's own code: editable projects, and those on PYTHONPATH.
+        self.projects = sorted(filter(os.path.isdir, sources))
+        self._lone_files = sorted(filter(os.path.isfile, sources | self._hooked))
+        #: What `entries` has made of each project.
+        self.walks: list[Importable] = []
+        environments = {self.prefix, self.base, *self.parents}
+        named = {*environments, *self._trees, *sources}
+        # An environment keeps its own path even if it lies in a folder that the image has, such as a home.
+        outermost = {entry for entry in named if not _within_any(entry, named - {entry})}
+        self.roots = sorted(outermost | environments)
+        self._real_roots = [(os.path.realpath(root), root) for root in sorted(environments)]
 
     @property
     def home(self) -> str:
@@ -70,44 +88,98 @@ class Environment:
 
     @property
     def variables(self) -> dict[str, str]:
-        """With those that activation has set, such as PROJ_DATA."""
-        found = {
-            name: value
-            for name, value in sorted(os.environ.items())
-            if _within(value, self.prefix) and not name.startswith(SHELL_VARIABLES) and os.path.exists(value)
-        }
-        found["VIRTUAL_ENV" if self.prefix != self.base else "CONDA_PREFIX"] = self.prefix
+        """The paths that lead Python to the copy. They go into the job, so activation's are not here."""
+        found = {"VIRTUAL_ENV" if self.prefix != self.base else "CONDA_PREFIX": self.prefix}
         if not self._is_conda and sysconfig.get_config_var("Py_ENABLE_SHARED"):
             found["LD_LIBRARY_PATH"] = f"{self.base}/lib"  # The interpreter may name that folder's old path.
-        if self.user_site in self.sites:
+        if site.ENABLE_USER_SITE:
             found["PYTHONUSERBASE"] = site.getuserbase()
-        return {name: value for name, value in found.items() if name != "PATH"}
+        return found
+
+    @cached_property
+    def activation(self) -> Activation:
+        bases = [self.base] if self.base != self.prefix else []
+        found = activation(self.prefix, [*bases, *self.parents])
+        if not site.ENABLE_USER_SITE:
+            found.variables["PYTHONNOUSERSITE"] = "1"
+        return found
+
+    @property
+    def programs(self) -> list[str]:
+        """The folders on the caller's PATH that the copy holds, besides the interpreter's own."""
+        folders = dict.fromkeys(map(os.path.normpath, os.get_exec_path()))
+        folders.pop(os.path.dirname(self.python), None)
+        return [folder for folder in folders if self._in_tree(folder) and os.path.isdir(folder)]
+
+    def may_leave_out(self, path: str) -> bool:
+        """Whether, if the copy lacks this path, that is on purpose."""
+        return _within_any(path, (*self._unused, *self.projects)) or os.path.isdir(path)
 
     @cached_property
     def _is_conda(self) -> bool:
         return os.path.isdir(f"{self.base}/conda-meta")
 
+    def _parents(self) -> list[str]:
+        found = []
+        for folder in self.sites:
+            top = os.path.normpath(f"{folder}/../../..")
+            is_used = f"{top}/bin" in os.get_exec_path() and folder not in self.python_path
+            if is_used and top != self.prefix and os.path.isfile(f"{top}/pyvenv.cfg"):
+                found.append(top)
+        return found
+
+    def _whole_trees(self) -> list[str]:
+        """The folders of which all is copied but what is unused."""
+        environments = [self.prefix, *self.parents]
+        library = sysconfig.get_path("stdlib")
+        outside = [folder for folder in self.sites if not _within_any(folder, environments)]
+        uses_base = f"{library}/site-packages" in outside
+        left_out = [f"{top}/{name}" for top in (self.prefix, self.base) for name in LEFT_OUT]
+        trees = [*environments, self.base if uses_base else library, *self.sites]
+        kept: list[str] = []
+        for tree in sorted(set(trees)):
+            if not _within_any(tree, kept) or _within_any(tree, left_out):
+                kept.append(tree)
+        return kept
+
+    def _unused_paths(self) -> set[str]:
+        library = sysconfig.get_path("stdlib")
+        unused = {f"{library}/{name}" for name in ("test", "idlelib", "ensurepip", "site-packages")}
+        unused.add(sysconfig.get_config_var("LIBPL"))
+        tops = (self.prefix, self.base, *self.parents)
+        unused |= {f"{top}/{name}" for top in tops for name in (*LEFT_OUT, *SCRIPTS)}
+        return unused.difference(self.sites)
+
+    def _in_tree(self, path: str) -> bool:
+        """Whether `_tree` comes to this path."""
+        for tree in self._trees:
+            skipped = [folder for folder in self._unused if _within(folder, tree)]
+            if _within(path, tree) and not _within_any(path, skipped):
+                return True
+        return False
+
+    def _hooked_paths(self, path: list[str]) -> Iterator[str]:
+        """The packages and modules that import hooks find, in place of a search of the path."""
+        found = list(self.survey["hooked"])
+        for location in self.survey["modules"].values():
+            places = location["folders"] or [location["file"] or ""]
+            found += [place for place in places if os.path.dirname(place) not in path]
+        for entry in filter(os.path.exists, found):
+            yield os.path.normpath(entry.removesuffix("/__init__.py"))
+
     def entries(self) -> Iterator[tuple[str, str | None]]:
         """Each path, with its target if it is kept as a link. Bytecode is not among them."""
-        stdlib = sysconfig.get_path("stdlib")
-        unused = {f"{stdlib}/{name}" for name in ("test", "idlelib", "ensurepip")}
-        unused.add(sysconfig.get_config_var("LIBPL"))
-        unused |= {f"{top}/{name}" for top in (self.prefix, self.base) for name in (*LEFT_OUT, *SCRIPTS)}
-        trees = [self.prefix, *(each for each in self.sites if not _within(each, self.prefix))]
-        if self.base != self.prefix and any(_within(each, self.base) for each in trees[1:]):
-            trees = [self.base, *(each for each in trees if not _within(each, self.base))]
-        elif self.base != self.prefix:
-            trees.append(stdlib)
-            unused.add(f"{stdlib}/site-packages")
+        if self.base not in self._trees:
             for path in self._interpreter():
-                yield from self._entry(path, unused, ())
-        for tree in trees:
-            yield from self._tree(tree, unused, ())
-        for folder in self.projects:
-            if folder.endswith("-packages"):
-                yield from self._tree(folder, unused, ())
-            else:
-                yield from ((str(path), None) for path in _importable(Path(folder)))
+                yield from self._entry(path, self._unused, ())
+        for tree in self._trees:
+            yield from self._tree(tree, self._unused, ())
+        yield from ((path, None) for path in self._lone_files)
+        self.walks = [
+            Importable(Path(folder), folder in self.python_path, self._hooked) for folder in self.projects
+        ]
+        for walk in self.walks:
+            yield from ((path, None) for path in map(str, walk.chosen()))
 
     def _interpreter(self) -> list[str]:
         """What a virtual environment needs of its base, besides the standard library."""
@@ -147,7 +219,7 @@ class Environment:
         """A link within the copy stays one. One that leads out, as to uv's cache, becomes its target."""
         real = os.path.realpath(path)
         targets = [root + real[len(top) :] for top, root in self._real_roots if _within(real, top)]
-        kept = targets and any(_within(targets[0], top) for top in (self.prefix, self.base))
+        kept = targets and (os.path.isfile(real) or self._in_tree(targets[0]))
         if kept and os.path.islink(path) and os.path.exists(real):
             yield path, os.path.relpath(targets[0], os.path.dirname(path))
             if os.path.isfile(real):
@@ -177,17 +249,13 @@ def projects(sites: list[str]) -> list[str]:
     return sorted(path for path in found if not any(_within(path, each) for each in (sys.prefix, *sites)))
 
 
-def _importable(folder: Path) -> Iterator[Path]:
-    """Of a project's top folder, which may hold data and results too, only its modules and packages."""
-    is_top = any((folder / name).exists() for name in ("pyproject.toml", "setup.py", ".git"))
-    for path in project.files(folder):
-        inside = path.relative_to(folder)
-        in_package = any((folder / part / "__init__.py").exists() for part in inside.parents[:-1])
-        if (in_package or not is_top or path.suffix in (".py", ".so")) and not project.holds_credentials(
-            inside
-        ):
-            yield path
-    yield from (path for path in folder.glob("*.egg-info/*") if path.is_file())
+def _zip_file(entry: str) -> str | None:
+    """The file that this entry of the import path is, or lies in."""
+    return next((str(path) for path in (Path(entry), *Path(entry).parents) if os.path.isfile(path)), None)
+
+
+def _within_any(path: str, folders: Iterable[str]) -> bool:
+    return any(_within(path, folder) for folder in folders)
 
 
 def _within(path: str, folder: str) -> bool:

@@ -1,15 +1,15 @@
 """Unpacks a copy of the user's environment, and the layers that `sync` adds to it.
 
 Everything goes under one folder of ours. Each root of the copy is then linked at its own path. Where the
-image has something there, the root stays where it is, and the few files that name it are rewritten.
+image has something there, the root stays where it is, and `relocate` rewrites the few files that name it.
 """
 
 from __future__ import annotations
 
 import ctypes
+import glob
 import hashlib
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -18,8 +18,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Iterator  # noqa: UP035
 
-from .messages import Archive, Layer
+from . import manifest
+from .messages import MANIFEST, Archive, Layer, Manifest
 from .prepare import Stop, log, make_scratch
+from .relocate import link_roots, place, relocate, relocated_value
 
 #: Holds the folder once the archive is unpacked.
 VARIABLE = "AMLDASK_NODE_UNPACKED"
@@ -69,41 +71,20 @@ def unpack(path: str, sha256: str, folder: str) -> None:
             raise OSError(said.read(400).decode(errors="replace").strip())
 
 
-def place(top: str, path: str) -> str:
-    """Where a path of the user's machine is on this node."""
-    return path if os.path.realpath(path) == os.path.realpath(top + path) else top + path
-
-
-def link_roots(top: str, roots: list[str], files: str) -> None:
-    """Also rewrites, among the `files` that were just unpacked, those that put a root on the import path."""
-    for root in roots:
-        with suppress(OSError):
-            os.makedirs(top + root, exist_ok=True)
-            os.makedirs(os.path.dirname(root), exist_ok=True)
-            os.symlink(top + root, root)
-    if moved := [os.fsencode(root) for root in roots if place(top, root) != root]:
-        named = re.compile(rb"(?<![\w./-])(?:" + b"|".join(map(re.escape, moved)) + rb")(?![\w.-])")
-        for folder in (site for root in roots for site in Path(files + root).glob("lib/*/site-packages")):
-            for file in [*folder.glob("*.pth"), *folder.glob("_*editable*.py")]:
-                file.write_bytes(named.sub(lambda found: os.fsencode(top) + found[0], file.read_bytes()))
-
-
-def enter(archive: Archive, parent: str | None) -> None:
-    """Replaces this process with the same command in the copy's Python."""
+def enter(archive: Archive, parent: str | None, given: list[str]) -> None:
+    """Replaces this process with the same command in the copy's Python. `given` names the user's --env."""
     top = make_scratch(parent, "amldask-environment-")
     source = os.environ.get("AMLDASK_NODE_ARCHIVE", "")
     try:
         unpack(source, archive["sha256"], top)
         link_roots(top, archive["roots"], top)
+        expected = manifest.read(top)
+        rewritten = relocate(top, archive["roots"], top, place(top, archive["home"]))
+        if expected:
+            manifest.write(top, expected, rewritten)
         python = place(top, archive["python"])
-        prefix = os.path.dirname(programs := os.path.dirname(python))
-        if (config := Path(prefix, "pyvenv.cfg")).exists():
-            rest = re.sub(r"(?m)^home\s*=.*\n?", "", config.read_text())
-            config.write_text(f"home = {place(top, archive['home'])}\n{rest}")
-        variables = {name: place(top, path) for name, path in archive["variables"].items()}
-        variables.update({VARIABLE: top, "PATH": programs})
-        for name in {"PATH", "LD_LIBRARY_PATH"}.intersection(variables, os.environ):
-            variables[name] += os.pathsep + os.environ[name]
+        prefix = os.path.dirname(os.path.dirname(python))
+        variables = _variables(top, archive, expected, given)
         os.environ.pop("PYTHONHOME", None)
         log(f"unpacked the environment {archive['sha256'][:12]} as {prefix}")
         with open("/proc/self/cmdline", "rb") as file:
@@ -118,27 +99,66 @@ def enter(archive: Archive, parent: str | None) -> None:
         ) from None
 
 
+def _variables(top: str, archive: Archive, expected: Manifest | None, given: list[str]) -> dict[str, str]:
+    """What the copy's Python starts with. An archive of an earlier release has no manifest."""
+    variables = {name: place(top, path) for name, path in archive["variables"].items()}
+    searched = {
+        "PATH": [os.path.dirname(place(top, archive["python"]))],
+        "PYTHONPATH": [],
+        "LD_LIBRARY_PATH": [variables.pop("LD_LIBRARY_PATH", "")],
+    }
+    if expected:
+        searched["PATH"] += [place(top, folder) for folder in expected["programs"]]
+        searched["PYTHONPATH"] += [place(top, entry) for entry in expected["python_path"]]
+        for name, value in expected["variables"].items():
+            variables[name] = relocated_value(top, archive["roots"], value)
+    variables = {name: value for name, value in variables.items() if name not in given}
+    for name, folders in searched.items():
+        folders = [*folders, variables.get(name, ""), os.environ.get(name, "")]
+        if any(folders):
+            variables[name] = os.pathsep.join(filter(None, folders))
+    return {**variables, VARIABLE: top}
+
+
+def check(with_files: bool = True) -> None:
+    """Stops the node unless a new process here would import what the caller would.
+
+    Workers start with this process's import path, so it takes that process's, which a layer may have changed.
+    """
+    path = manifest.check(os.environ[VARIABLE], with_files)
+    if path:
+        sys.path[:] = path
+
+
 def apply_layer(path: str, layer: Layer) -> None:
     """Each file is replaced by a rename, so a process that has the old one open or mapped is unharmed."""
     top = os.environ[VARIABLE]
     with tempfile.TemporaryDirectory(dir=top, prefix=".layer-") as staged:
         unpack(path, layer["sha256"], staged)
         link_roots(top, layer["roots"], staged)
+        rewritten = relocate(top, layer["roots"], staged, f"{sys.base_prefix}/bin")
+        before = manifest.read(top)
+        added = manifest.read(staged)
+        _remove_file(Path(staged + MANIFEST))
         for name in layer["removed"]:
             _remove(Path(top + name))
         for folder, folders, files in os.walk(staged):
             target = Path(top + folder[len(staged) :])
             target.mkdir(exist_ok=True)
-            for name in files + [each for each in folders if os.path.islink(os.path.join(folder, each))]:
+            links = [name for name in folders if os.path.islink(os.path.join(folder, name))]
+            for name in files + links:
                 os.replace(os.path.join(folder, name), target / name)
                 _remove_bytecode(target / name)
+        if before and added:
+            manifest.write(top, manifest.merged(before, added, layer["removed"]), rewritten)
+        else:
+            _remove_file(Path(top + MANIFEST))
     log(f"applied the layer {layer['sha256'][:12]}")
 
 
 def _remove(file: Path) -> None:
     """With the folders that it leaves empty, which Python would take for packages."""
-    with suppress(FileNotFoundError):
-        file.unlink()
+    _remove_file(file)
     _remove_bytecode(file)
     with suppress(OSError):
         (file.parent / "__pycache__").rmdir()
@@ -146,7 +166,13 @@ def _remove(file: Path) -> None:
         os.removedirs(file.parent)
 
 
+def _remove_file(file: Path) -> None:
+    with suppress(FileNotFoundError):
+        file.unlink()
+
+
 def _remove_bytecode(file: Path) -> None:
+    """At every level of optimisation. Python would go on using it after an edit that kept size and time."""
     if file.suffix == ".py":
-        with suppress(OSError):
-            (file.parent / "__pycache__" / f"{file.stem}.{sys.implementation.cache_tag}.pyc").unlink()
+        for cached in (file.parent / "__pycache__").glob(f"{glob.escape(file.stem)}.*.pyc"):
+            _remove_file(cached)

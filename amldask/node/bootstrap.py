@@ -53,6 +53,7 @@ def start(sources: dict[str, str]) -> None:
     for name, source in sources.items():
         module = sys.modules[f"{PACKAGE}.{name}"] = ModuleType(f"{PACKAGE}.{name}")
         module.__package__ = PACKAGE
+        vars(module)["__source__"] = source  # It has no file from which another process could read it.
         exec(compile(source, f"<{module.__name__}>", "exec"), vars(module))
     if __name__ == "__main__":
         module.main(spec)

@@ -71,10 +71,12 @@ class Node:
         if self.deadline and self.booted >= self.deadline:
             raise Stop("The pool's lifetime is over.", reason="lifetime")
         if spec["archive"] and archive.VARIABLE not in os.environ:
-            archive.enter(spec["archive"], spec["local_directory"])
+            archive.enter(spec["archive"], spec["local_directory"], spec["variables"])
         raise_open_files()
         link_mounts(spec["mounts"], "mounts")  # First, since pip may be told to find wheels there.
         link_mounts(spec["outputs"], "outputs")
+        if spec["archive"]:
+            archive.check()
         self.warning = check_software(spec)
         self.scratch = make_scratch(spec["local_directory"], f"amldask-{self.job}-{self.rank}-")
         if spec["gpu"] is not False:

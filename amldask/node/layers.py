@@ -6,7 +6,7 @@ import asyncio
 import os
 from typing import Any
 
-from .archive import apply_layer
+from .archive import apply_layer, check
 from .messages import Layer, Spec
 from .prepare import Stop, log
 
@@ -39,7 +39,7 @@ class Layers:
             try:
                 await self.catch_up(WAIT, problem)
                 problem = ""
-            except (OSError, asyncio.TimeoutError) as error:
+            except (OSError, asyncio.TimeoutError, Stop) as error:
                 if problem != repr(error):
                     log(f"not in sync: {error!r}")
                 else:
@@ -53,6 +53,7 @@ class Layers:
             **self.chain, **self.node, applied=self.applied, wait=wait, problem=problem
         )
         layers: list[Layer] = await asyncio.wait_for(asking, wait + WAIT)
+        loop = asyncio.get_running_loop()
         for layer in layers:
             with open(self.file, "wb") as file:
                 while file.tell() < layer["size"]:
@@ -61,6 +62,9 @@ class Layers:
                         raise OSError("the scheduler no longer has the layer")
             # The fork server has imported the packages as they were.
             dask.config.set({"distributed.worker.multiprocessing-method": "spawn"})
-            await asyncio.get_running_loop().run_in_executor(None, apply_layer, self.file, layer)
+            await loop.run_in_executor(None, apply_layer, self.file, layer)
             os.remove(self.file)
+            if layer is layers[-1]:
+                joining = not wait  # Later, tasks may have written in the copy.
+                await loop.run_in_executor(None, check, joining)
             self.applied += 1

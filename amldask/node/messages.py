@@ -19,6 +19,10 @@ STDOUT_MARK, STDERR_MARK = "[script] ", "[script stderr] "
 #: In a standalone job: amldask among its code, the report among its outputs, and its scheduler's address.
 PACKAGE_ZIP, REPORT = "amldask-job/amldask.zip", "dask-report.html"
 STANDALONE_VARIABLE = "AMLDASK_NODE_STANDALONE"
+#: In an archive or a layer, the path of its `Manifest`.
+MANIFEST = "/amldask-manifest.json"
+#: Where files are listed by their hashes, this precedes the target of a link.
+LINK = "-> "
 
 
 class Archive(TypedDict):
@@ -27,12 +31,49 @@ class Archive(TypedDict):
     #: The job's input: a datastore URI, or a file for the SDK to upload.
     path: str
     sha256: str
-    #: The folders that hold it all. None lies in another.
+    #: The folders and zip files that hold it all, each before any that lies in it.
     roots: list[str]
     python: str
     #: The folder of the interpreter that a virtual environment leads to.
     home: str
-    #: Variables whose values are paths in the copy.
+    #: Variables whose values are paths in the copy. Every reader of the workspace can see them.
+    variables: dict[str, str]
+
+
+class Location(TypedDict):
+    """Where Python finds a top-level module."""
+
+    #: None for a namespace package.
+    file: str | None
+    #: Those of a package.
+    folders: list[str]
+
+
+class Survey(TypedDict):
+    """What a Python that has just started would import."""
+
+    path: list[str]
+    modules: dict[str, Location]
+    #: The files and folders to which import hooks lead, such as those of editable packages.
+    hooked: list[str]
+
+
+class Manifest(TypedDict):
+    """What the caller would import. An archive and each of its layers hold one, at MANIFEST."""
+
+    #: By path, for what this archive or layer holds: a link's target after LINK, or a file's hash and
+    #: mode; and its size.
+    files: dict[str, tuple[str, int]]
+    #: Of the paths and hashes of the whole copy, with this layer applied.
+    digest: str
+    modules: dict[str, Location]
+    #: Those of `modules` that stay behind on purpose. A node may lack them, but not have another.
+    left_out: list[str]
+    #: The folders of the user's own code.
+    projects: list[str]
+    #: The caller's PYTHONPATH, the folders of the copy that are on PATH, and what activation sets.
+    python_path: list[str]
+    programs: list[str]
     variables: dict[str, str]
 
 
