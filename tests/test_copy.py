@@ -43,6 +43,7 @@ FINDER = """
 import sys
 from importlib.util import spec_from_file_location
 MAPPING = {"hooked": %r}
+SETTINGS = {"log_folder": __import__("os").path.abspath("logs")}
 class Finder:
     @staticmethod
     def find_spec(name, *_):
@@ -156,13 +157,13 @@ def test_a_node_imports_from_every_place_that_the_caller_does_in_the_same_order(
     write("elsewhere/source/__init__.py", "WHO = 'hook'")
     write(here.site / "finder.py", FINDER % os.path.abspath("elsewhere/source"))
     write(here.site / "finder.pth", "import finder")
+    write("later/logs/private.log", "")
     config = (here.prefix / "pyvenv.cfg").read_text()
     (here.prefix / "pyvenv.cfg").unlink()  # It is a link to that of other tests.
     write(here.prefix / "pyvenv.cfg", config.replace("packages = false", "packages = true"))
     # Only the user's site is wanted of what that turns on, since the base's packages may be many.
     write(here.site / "base.pth", "import site, sys; site.PREFIXES[:] = [sys.prefix]")
     on_path(here, os.path.abspath("first"), "second", "absent", "a.zip", "b.zip/lib")
-    os.mkdir("later")
     first = "import os, sys; sys.path.insert(0, os.path.abspath('target')); os.chdir('later')\n"
     program = f"import json; print(json.dumps([__import__(name).WHO for name in {[*names, 'only_user']}]))"
     wanted = ["first", "second", "a.zip", "b.zip", "target", "installed", "other", "c.egg", "hook", "user"]
@@ -172,6 +173,7 @@ def test_a_node_imports_from_every_place_that_the_caller_does_in_the_same_order(
 
     assert copy.answer(program) == wanted
     assert os.path.abspath("target/inserted.libs/cacert.pem") in copy.summary["files"]
+    assert os.path.abspath("later/logs/private.log") not in copy.summary["files"]
 
 
 def test_of_a_project_or_a_home_only_modules_and_their_data_travel():
@@ -281,6 +283,14 @@ def test_a_node_names_each_difference_and_its_fix():
         f"/env/{SITE}/shadowed.py has other content on the node",
     ]
     assert ".amlignore" in done.stderr and "off the nodes' PYTHONPATH" in done.stderr
+
+
+def test_an_archive_of_a_release_without_manifests_still_starts():
+    here = Environment()
+    write(here.site / "tiny.py", "VERSION = 1")
+    copy = Copy(here, "from amldask.environment import archive; archive.MANIFEST = '/unread'\n")
+
+    assert copy.answer("import tiny; print(tiny.VERSION)") == 1
 
 
 def test_an_overlay_takes_along_the_environment_that_it_extends():

@@ -144,23 +144,31 @@ def pack(entries: dict[str, str], paths: Collection[str], target: Path) -> tuple
 
 def _manifest(own: Environment, entries: dict[str, str], paths: Collection[str]) -> Manifest:
     """What a node must find, for an archive that holds these paths of the entries."""
-    left_out = []
-    for name, location in own.survey["modules"].items():
-        source = location["file"] or location["folders"][0]
-        # It may lie in a zip file, or behind a link.
-        is_copied = source in entries or any(str(folder) in entries for folder in Path(source).parents)
-        if not is_copied and own.may_leave_out(source):
-            left_out.append(name)
     return Manifest(
         files={path: (_identity(entries[path]), _size(entries[path])) for path in paths},
         digest=digest_of((path, _identity(entry)) for path, entry in entries.items()),
         modules=own.survey["modules"],
-        left_out=left_out,
+        left_out=list(_left_out(own, entries)),
         projects=own.projects,
         python_path=own.python_path,
         programs=own.programs,
         variables=own.activation.variables,
     )
+
+
+def _left_out(own: Environment, entries: dict[str, str]) -> Iterator[str]:
+    """The top-level modules that the copy lacks on purpose, and the folders that hold nothing of it."""
+    folders = {path.rpartition("/")[0] + "/" for path in entries}
+    for name, location in own.survey["modules"].items():
+        file = location["file"]
+        if file:  # It may lie in a zip file, or behind a link.
+            is_copied = file in entries or any(str(folder) in entries for folder in Path(file).parents)
+            if not is_copied and own.may_leave_out(file):
+                yield name
+        else:
+            parts = tuple(folder + "/" for folder in location["folders"])
+            if not any(folder.startswith(parts) for folder in folders):
+                yield name
 
 
 def _write(

@@ -112,8 +112,8 @@ class Environment:
         return [folder for folder in folders if self._in_tree(folder) and os.path.isdir(folder)]
 
     def may_leave_out(self, path: str) -> bool:
-        """Whether, if the copy lacks this path, that is on purpose."""
-        return _within_any(path, (*self._unused, *self.projects)) or os.path.isdir(path)
+        """Whether, if the copy lacks this file, that is on purpose."""
+        return _within_any(path, (*self._unused, *self.projects))
 
     @cached_property
     def _is_conda(self) -> bool:

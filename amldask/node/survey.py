@@ -48,16 +48,17 @@ def ask(python: str, variables: dict[str, str], names: list[str] | None = None) 
 
 def answer(names: list[str] | None) -> None:
     path = list(sys.path)
-    hooks = dict(_hooks())
+    hooks = [(name.partition(".")[0], file) for name, file in _hooks()]
     if names is None:
-        names = [name.partition(".")[0] for name in hooks]
+        names = [name for name, _ in hooks]
         names += [name for entry in path for name in _names_in(entry)]
     modules = {}
     for name in sorted(set(names).difference(NOT_ASKED)):
         location = _locate(name) if name.isidentifier() else None
         if location:
             modules[name] = location
-    print(MARK + json.dumps({"path": path, "modules": modules, "hooked": sorted(set(hooks.values()))}))
+    hooked = sorted({file for name, file in hooks if name in modules})  # Other tables name no modules.
+    print(MARK + json.dumps({"path": path, "modules": modules, "hooked": hooked}))
 
 
 def _locate(name: str) -> Location | None:
