@@ -180,8 +180,7 @@ def test_sync_changes_no_held_object_and_no_running_task_of_a_plain_client(azure
         with pytest.raises(AmlDaskError, match="still held under the same key"):
             (again + 0).compute()
         del old, again
-        gc.collect()
-        until(lambda: rate.key not in client.futures)
+        until(lambda: gc.collect() >= 0 and rate.key not in client.futures)
         assert rate.compute() == 2 and len(azure.jobs) == 1
 
 

@@ -91,13 +91,14 @@ def test_a_copy_reaches_the_nodes_and_sync_keeps_live_and_later_ones_up_to_date(
         return tiny.VERSION, rain.DROPS + rain.NUMBER, bool(find_spec("added")), sys.prefix
 
     assert "Packing the environment" in here.amldask("pool-up").stderr
-    (archive,), (job,) = uploads(azure), azure.jobs.values()
+    (job,) = azure.jobs.values()
     assert "condaFile" not in job.environment and not azure.images
     assert b"SECRET" not in b"".join(
         path.read_bytes() for path in job.folder.glob("node-*/mnt/**/project/**/*") if path.is_file()
     )
     with connect() as client:
-        assert client.submit(state).result() == (1, 8, False, str(here.prefix))
+        first = client.submit(state)
+        assert first.result() == (1, 8, False, str(here.prefix))
         assert client.submit(lambda: sorted(os.listdir(sys.prefix))).result() == [
             "bin",
             "lib",
@@ -117,22 +118,30 @@ def test_a_copy_reaches_the_nodes_and_sync_keeps_live_and_later_ones_up_to_date(
             "added==1.0",
             "tiny==2.0",
         ]
-        assert "imported tiny 1.0 (now 2.0)" in done.stderr and "the 1 result (" in done.stderr
-        assert client.submit(state, pure=False).result()[:3] == (1, 9, True)
+        assert "Your change to rain, tiny waits" in done.stderr
+        assert client.submit(state).result()[:3] == (2, 9, True)
         assert client.gather(held) == [b"kept" * 1000] and len(azure.jobs) == 1
 
+        # A command that fails with a new copy leaves the sleeping pool all that was synced.
+        here.amldask("scheduler-up", "--sleep-after", 1)
+        until(lambda: not azure.live_jobs())
+        here.amldask("scheduler-up", "--sleep-after", "off")
+        azure.hold = True
+        assert "was not ready" in here.amldask("pool-up", "--timeout", 1, code=1).stderr
+        azure.hold = False
+        assert client.submit(state, pure=False).result()[:3] == (2, 9, True)
+        before = uploads(azure), len(azure.jobs)
+
         here.amldask("pool-up", "--nodes", 2)
-        assert sorted(each[:3] for each in client.run(state).values()) == [(1, 9, True), (2, 9, True)]
-        client.restart()
         assert [each[:3] for each in client.run(state).values()] == [(2, 9, True)] * 2
         gone = client.submit(lambda: __import__("tiny.old")).exception()
         assert isinstance(gone, ModuleNotFoundError)
 
         # The scheduler's own submission names the first upload, and its node catches up too.
-        job.evict()
-        until(lambda: len(azure.jobs) == 3 and len(client.nthreads()) == 2)
+        azure.live_jobs()[0].evict()
+        until(lambda: len(azure.jobs) == before[1] + 2 and len(client.nthreads()) == 2)
         assert [each[:3] for each in client.run(state).values()] == [(2, 9, True)] * 2
-        assert uploads(azure) == [archive] and not warnings_sent(client).count("A task wrote")
+        assert uploads(azure) == before[0] and not warnings_sent(client).count("A task wrote")
 
     (record,) = here.site.glob("distributed-*.dist-info")
     record.rename(here.site / "distributed-2099.1.0.dist-info")

@@ -67,7 +67,7 @@ def test_a_sleeping_session_serves_its_results_and_wakes_what_is_needed_if_signe
             assert "end with the scheduler, and this instance's idle shutdown" in text
         assert all(future.status == "finished" for future in futures)
         assert client.gather(futures) == client.gather(futures, direct=True) == values
-        assert client.run(os.getpid) == client.has_what() == {} and DaskManager(client).num_workers == 0
+        assert client.nthreads() == client.has_what() == {} and DaskManager(client).num_workers == 0
         assert not any(client.who_has().values())
         with connect(set_as_default=False) as other:
             assert other.get_dataset("first").result() == values[0]

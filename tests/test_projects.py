@@ -11,7 +11,7 @@ import dask
 import dask.array as da
 import pytest
 import yaml
-from distributed import get_worker
+from distributed import Client, get_worker
 
 from amldask import AMLCluster, AmlDaskError, connect, shared_path
 from amldask.environment import code
@@ -155,13 +155,16 @@ def test_tasks_do_what_they_do_on_a_local_cluster_and_a_missing_module_fails_onl
         monkeypatch.syspath_prepend("only_here")
         from private_tool import work
 
+        plain = Client(client.scheduler.address, set_as_default=False)
         for function, module, place in (
             (through_rich, "rich", "on the nodes"),
             (through_rich(), "rich", "on the nodes"),
             (work, "private_tool", "in the scheduler's process"),
         ):
             with pytest.raises(ModuleNotFoundError, match=f"'{module}' {place}.*--pip.*--code"):
-                client.submit(function).result(timeout=60)
+                plain.submit(function).result(timeout=60)
+        plain.close()
+        assert client.submit(work).result() == 1
         del sys.modules["private_tool"]
         assert client.submit(abs, -1).result() == 1 and set(client.nthreads()) == workers
 

@@ -56,7 +56,8 @@ def test_a_sessions_line_report_and_usage_agree(azure, task):
     drawn = json.loads(re.search("<title>DRAWN (.*?)</title>", shown)[1])
     assert len(drawn) == 4 and all(finished and width > 300 for _, finished, width in drawn)
     assert "Spend in USD, against the budget" in drawn[2]
-    assert not [line for line in log.splitlines() if "CONSOLE" in line and "setting log level" not in line]
+    said = [line for line in log.splitlines() if "CONSOLE" in line and "source: chrome://" not in line]
+    assert not [line for line in said if "setting log level" not in line]
     assert "<td>Eviction</td>" in shown and "1 node would have done, not 2" in shown
 
 

@@ -30,6 +30,7 @@ EXAMPLES = {
         "sleep_after": "15m",
         "keep_limit": "50GiB",
         "keep_directory": "/mnt/kept",
+        "repeat_run": "false",
         "budget": "40node-hours",
         "tls": "true",
         "host": "10.0.1.4",

@@ -40,8 +40,21 @@ class Bundle(TypedDict):
     files: dict[str, str]
     #: The files that the sender has loaded as modules, and so cannot do without.
     loaded: list[str]
+    #: A package's files and folders that git ignores. They are not sent, but a node may have them.
+    ignored: list[str]
     #: By digest, compressed.
     contents: dict[str, bytes]
+
+
+class PackageWalk(project.Walk):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.left_out: list[Path] = []
+
+    def needs(self, path: Path) -> bool:
+        if path.suffix != ".py":
+            self.left_out.append(path)
+        return False
 
 
 def pack_folder(folder: Path) -> Bundle:
@@ -54,9 +67,11 @@ def pack_folder(folder: Path) -> Bundle:
 
 def pack_module(root: Path, name: str, loaded: Mapping[str, bytes] | None = None) -> Bundle:
     """As it is on disk, but for the files in `loaded`, whose content is given."""
-    found = _listed(root, module_files(root, name), f"Your module {name}", MAX_PACKAGE)
+    walk = PackageWalk(root / name)
+    found = _listed(root, module_files(root, name, walk), f"Your module {name}", MAX_PACKAGE)
     bundle = _pack(root, found, loaded or {})
     bundle["module"] = name
+    bundle["ignored"] = [path.relative_to(root).as_posix() for path in walk.left_out[:MAX_FILES]]
     return bundle
 
 
@@ -115,14 +130,15 @@ def imported_files(script: Path) -> Files:
     return _listed(path.parent, files, f"What {script} imports")
 
 
-def module_files(root: Path, name: str) -> list[Path]:
+def module_files(root: Path, name: str, walk: project.Walk | None = None) -> list[Path]:
     """Those of a top-level module, or of a package with its data."""
     package = root / name
+    walk = walk or project.Walk(package)
     if (package / "__init__.py").is_file():  # In the order in which Python looks.
-        return list(itertools.islice(project.files(package), MAX_FILES + 1))
+        return list(itertools.islice(walk.files(), MAX_FILES + 1))
     found = [*root.glob(f"{name}.*so"), *root.glob(f"{name}.py")]
     if not found and package.is_dir():  # It may be a data folder that has a module's name.
-        found = [path for path in project.files(package) if path.suffix == ".py"]
+        found = [path for path in walk.files() if path.suffix == ".py"]
     return found
 
 
@@ -161,7 +177,7 @@ def _listed(root: Path, paths: Iterable[Path], what: str, limit: int = MAX_BYTES
 
 
 def _pack(root: Path, files: Files, loaded: Mapping[str, bytes]) -> Bundle:
-    bundle = Bundle(root=str(root), folder="", module="", files={}, loaded=[], contents={})
+    bundle = Bundle(root=str(root), folder="", module="", files={}, loaded=[], ignored=[], contents={})
     try:
         sent = _within_limit(files)
         for name, path in files.items():

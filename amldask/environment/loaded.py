@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import threading
+import zlib
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -64,9 +65,9 @@ class Scanner:
             bundles = {}
             for name, (root, sources) in _loaded_sources().items():
                 bundles[name] = self._bundle(name, root, sources, notebook)
-            unread = [*_script(), *(path for bundle in bundles.values() for path in _modules_in(bundle))]
+            unread = [*_script(), *(text for bundle in bundles.values() for text in _modules_in(bundle))]
             while unread:
-                for name in _imported_by(*unread.pop()) - bundles.keys():
+                for name in _imported_by(unread.pop()) - bundles.keys():
                     if name not in sys.modules and (folder := own_root(name)):
                         bundles[name] = self._bundle(name, folder, {}, notebook)
                         unread += _modules_in(bundles[name])
@@ -135,19 +136,20 @@ def _loaded_sources() -> dict[str, tuple[str, dict[str, bytes]]]:
     return found
 
 
-def _script() -> list[tuple[str, str]]:
+def _script() -> list[Path | bytes]:
     path = getattr(sys.modules.get("__main__"), "__file__", None)
-    return [(path, "")] if path else []
+    return [Path(path)] if path else []
 
 
-def _modules_in(bundle: Bundle) -> list[tuple[str, str]]:
-    """The path and the digest of each."""
-    files = bundle["files"].items()
-    return [(os.path.join(bundle["root"], path), digest) for path, digest in files if path.endswith(".py")]
+def _modules_in(bundle: Bundle) -> list[bytes]:
+    """Their sources, compressed."""
+    digests = (digest for path, digest in bundle["files"].items() if path.endswith(".py"))
+    return [bundle["contents"][digest] for digest in digests if digest in bundle["contents"]]
 
 
 @lru_cache(code.MAX_FILES)
-def _imported_by(path: str, digest: str) -> frozenset[str]:
-    """Top-level names. The digest only keeps apart the versions of a file."""
-    names = (name.partition(".")[0] for name in project.imported(Path(path)))
+def _imported_by(module: Path | bytes) -> frozenset[str]:
+    """Top-level names."""
+    imports = project.imported(zlib.decompress(module) if isinstance(module, bytes) else module)
+    names = (name.partition(".")[0] for name in imports)
     return frozenset(name for name in names if name.isidentifier())

@@ -141,10 +141,10 @@ def holds_credentials(path: Path) -> bool:
     return bool(CREDENTIAL_NAME.match(path.name)) or not set(CREDENTIAL_FOLDERS).isdisjoint(path.parts)
 
 
-def imported(path: Path) -> set[str]:
+def imported(module: Path | bytes) -> set[str]:
     """The dotted names that a module imports. Relative ones start with a dot."""
     try:
-        tree = ast.parse(path.read_bytes())
+        tree = ast.parse(module if isinstance(module, bytes) else module.read_bytes())
     except (SyntaxError, ValueError, OSError):
         return set()  # Python says so better, if the file is ever imported.
     names = []

@@ -20,7 +20,7 @@ def identity(bundle: Bundle) -> str:
 
 def joined(sent: Iterable[Bundle], loaded: Iterable[Bundle] = (), version: int = 0) -> Tree:
     """Later bundles replace earlier ones. What connected clients have loaded stands above them all."""
-    tree = Tree(version=version, files={}, contents={}, folders=[], modules={})
+    tree = Tree(version=version, files={}, contents={}, ignored=[], folders=[], modules={})
     for bundle in sent:
         for path in [path for path in tree["files"] if replaces(bundle, path)]:
             del tree["files"][path]
@@ -80,6 +80,7 @@ def replaces(bundle: Bundle, path: str) -> bool:
 def _add(tree: Tree, bundle: Bundle, paths: Iterable[str]) -> None:
     tree["files"] |= {os.path.join(bundle["root"], path): bundle["files"][path] for path in paths}
     tree["contents"] |= bundle["contents"]
+    tree["ignored"] += [os.path.join(bundle["root"], path) for path in bundle["ignored"]]
     tree["modules"] |= dict(_provided(bundle))
     if bundle["folder"] and any(path.startswith("src/") for path in bundle["files"]):
         tree["folders"].append(os.path.join(bundle["root"], "src"))

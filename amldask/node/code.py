@@ -29,6 +29,8 @@ class Tree(TypedDict):
     files: dict[str, str]
     #: By digest, compressed. A file that is too large to send has none, and is looked for on the node.
     contents: dict[str, bytes]
+    #: Data in packages that git ignores. It is used where the node has it.
+    ignored: list[str]
     #: For the import path.
     folders: list[str]
     #: By top-level name, the folder from which it is imported.
@@ -72,7 +74,7 @@ class Installed:
     def __init__(self, name: str, parent: str | None) -> None:
         self.amldask_name = name
         self.top = tempfile.mkdtemp(prefix=name + "-", dir=parent)
-        self.tree = Tree(version=-1, files={}, contents={}, folders=[], modules={})
+        self.tree = Tree(version=-1, files={}, contents={}, ignored=[], folders=[], modules={})
         #: The tree's files that this process has opened.
         self.opened: set[str] = set()
         self._watching = False
@@ -80,6 +82,9 @@ class Installed:
     def take(self, tree: Tree) -> None:
         if tree["version"] < self.tree["version"]:
             return
+        for path in filter(os.path.islink, (self.top + path for path in self.tree["ignored"])):
+            if any(new.startswith(path[len(self.top) :]) for new in tree["files"]):
+                os.remove(path)  # Nothing may be written through it.
         for path, known in self.tree["files"].items():
             if tree["files"].get(path) != known:
                 self._remove(self.top + path)
@@ -100,7 +105,7 @@ class Installed:
         """The user's module comes before any other of its name, as it did in the user's process."""
         if name not in self.tree["modules"]:
             return None
-        self._link_large_files(name)
+        self._link_unsent_files(name)
         spec = PathFinder.find_spec(name, [self.top + self.tree["modules"][name]])
         return spec if spec and spec.loader else None  # Python joins the parts of a namespace package itself.
 
@@ -129,22 +134,24 @@ class Installed:
         place = min(installed, default=len(sys.path))
         sys.path[place:place] = [self.top + folder for folder in folders]
 
-    def _link_large_files(self, name: str) -> None:
+    def _link_unsent_files(self, name: str) -> None:
         """A local worker has them on its disk, and so has a node with a copy of the environment."""
         inside = os.path.join(self.tree["modules"][name], name)
-        for path, wanted in self.tree["files"].items():
+        for path in (*self.tree["files"], *self.tree["ignored"]):
             if not path.startswith((inside + "/", inside + ".")) or os.path.lexists(self.top + path):
                 continue
-            places = (os.environ.get("AMLDASK_NODE_UNPACKED", "") + path, path)
-            found = [place for place in places if os.path.isfile(place) and digest_of_file(place) == wanted]
-            if not found:
+            wanted = self.tree["files"].get(path)
+            places = filter(os.path.exists, (os.environ.get("AMLDASK_NODE_UNPACKED", "") + path, path))
+            found = next((place for place in places if not wanted or digest_of_file(place) == wanted), None)
+            if found:
+                os.makedirs(os.path.dirname(self.top + path), exist_ok=True)
+                os.symlink(found, self.top + path)
+            elif wanted:
                 raise ImportError(
                     f"Your package {name} is too large to be sent whole, and this node lacks {path}. If "
                     "tasks do not need that file, list it in .amlignore. If they do, install the package "
                     "with `pip install -e` and use `environment: here`, with `amldask sync` after a change."
                 )
-            os.makedirs(os.path.dirname(self.top + path), exist_ok=True)
-            os.symlink(found[0], self.top + path)
 
     def _watch_loose_files(self) -> None:
         """A module may have read a file beside it as it was imported, and then holds the old content."""

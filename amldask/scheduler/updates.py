@@ -145,9 +145,8 @@ class Updates(SchedulerPlugin):
     def _difference(self, new: Tree, request: CodeRequest) -> Difference:
         found, left = tree.difference(self.tree, new), self._unsettled
         packages = set(request.get("packages", ())) - found["added"].keys()
-        hidden = {name for name in packages if name in new["modules"] and name in self.tree["modules"]}
         return Difference(
-            altered=sorted({*found["altered"], *left["altered"], *(packages - hidden)}),
+            altered=sorted({*found["altered"], *left["altered"], *packages}),
             added=left["added"] | found["added"],
             files=[*left["files"], *found["files"]],
         )

@@ -5,20 +5,21 @@ from __future__ import annotations
 import os
 import site
 import time
-from collections.abc import Iterable
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from amldask.control.protocol import CODE_PROTOCOL, CodeRequest, StagedLayer
 from amldask.environment import archive, code, here, own, project
+from amldask.environment.python_path import python_path
 from amldask.errors import AmlDaskError
 from amldask.jobs.describe import other_dask
 from amldask.node.code import top_name
 from amldask.node.messages import Layer
 from amldask.planning.pool import Pool
 from amldask.planning.words import count, size
-from amldask.session import Say, start
+from amldask.session import Say, copying, start
 from amldask.session.session import Session
 from amldask.store import files, layers
 from amldask.store.layers import Chain
@@ -98,6 +99,7 @@ class Changes:
             chain.stage(now)
             self.request["layers"].append(StagedLayer(pool=pool.name, archive=_archive(pool), layer=layer))
             if not self.local:
+                copying.tell_exceptions(contents, self.say)
                 self.say(f"Sending {count(len(new), 'file')} ({size(length)}); {len(removed):,} removed.")
 
     def add_uncopied(self, pool: Pool) -> None:
@@ -110,7 +112,7 @@ class Changes:
         since = self.session.record.created if self.session.record else 0.0
         with suppress(OSError, ValueError):
             since = float(_stamp(self.session).read_text())
-        for folder in here.projects(site.getsitepackages()):
+        for folder in [*here.projects(site.getsitepackages()), *filter(os.path.isdir, python_path())]:
             edited = [str(path) for path in project.files(Path(folder)) if path.stat().st_ctime > since]
             names = _top_names(edited, [folder])
             self.request["packages"] += names
@@ -126,16 +128,21 @@ class Changes:
         found |= {f"-{name}" for name in old.keys() - new.keys()}
         edited = [folder for folder in environment.projects if any(p.startswith(folder + "/") for p in paths)]
         self.named |= (found | set(edited)) or set(paths[:20])
-        self.request["packages"] += _top_names(paths, [*environment.sites, *environment.projects])
+        self.request["packages"] += _top_names(
+            paths, [*environment.sites, *environment.projects, *environment.python_path]
+        )
         self.request["path_files"] += [
             os.path.basename(path) for path in paths if path.endswith(".pth") and path in now
         ]
 
 
-def _top_names(paths: Iterable[str], folders: list[str]) -> list[str]:
+def _top_names(paths: list[str], folders: list[str]) -> list[str]:
     """The modules and packages to which these files belong. A project's may lie in its `src`."""
     roots = [os.path.join(folder, below, "") for folder in folders for below in ("", "src")]
     names = {top_name(path.removeprefix(root)) for path in paths for root in roots if path.startswith(root)}
+    for path in filter(zipfile.is_zipfile, set(paths).intersection(folders)):
+        with zipfile.ZipFile(path) as zipped:
+            names.update(map(top_name, zipped.namelist()))
     return sorted(name for name in names if name.isidentifier() and name not in own.NEVER_OWN)
 
 
@@ -151,6 +158,9 @@ def _unlike(before: dict[str, Any], contents: archive.Contents) -> str:
     for key, what in (("prefix", "environment"), ("python", "Python")):
         if before[key] != now[key]:
             return f"The nodes run a copy of the {what} {before[key]}, and yours is {now[key]}."
+    for key, what in (("python_path", "PYTHONPATH"), ("variables", "variables that activation sets")):
+        if before[key] != now[key]:
+            return f"The nodes' copy has another value than yours for the {what}."
     python = os.path.realpath(contents.environment.python)
     if before["files"].get(python) != now["files"].get(python):
         return "Python itself has changed since the nodes got it."
