@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from distributed import Client
 
 from amldask.errors import AmlDaskError
+from amldask.mapping.binding import Loader
 from amldask.mapping.checkpoint import opened
 from amldask.mapping.here import run_here
 from amldask.mapping.nannies import keep_nannies
@@ -37,6 +38,8 @@ class _Registration:
     #: Pickled before it ran, so that a loader which caches its value does not carry that along.
     pickled: bytes
     value: Any
+    #: What a checkpoint knows it by.
+    known: Loader
 
 
 class DaskManager:
@@ -103,6 +106,7 @@ class DaskManager:
         item_timeout: float | str | timedelta | None = None,
         describe: Callable[[Item], Any] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_version: str | None = None,
     ) -> list[Result | None]:
         """Returns `func(item, *values)` for each item, in the order given.
 
@@ -120,7 +124,10 @@ class DaskManager:
         describe
             Gives an item's name for the log. The default is a short repr.
         checkpoint
-            A file that gets each result as it arrives. Items whose results it has do not run again.
+            A file that gets each result as it arrives. Items whose results it has do not run again. It is
+            refused if the function, the values and code of yours that it uses, or the loaders have changed.
+        checkpoint_version
+            Names the version of all those, in place of comparing them, so that a fix keeps finished items.
         """
         self._require_open()
         if not callable(func):
@@ -128,12 +135,16 @@ class DaskManager:
                 f"map takes the function first and then the items, but got {type(func).__name__}."
             )
         seconds, item_seconds = _seconds("timeout", timeout), _seconds("item_timeout", item_timeout)
+        if checkpoint is None and checkpoint_version is not None:
+            raise AmlDaskError("checkpoint_version needs a checkpoint. Give its path as checkpoint=.")
         used = self._registrations(using)
         self._failures = {}
         if not (batch := list(items)):
             return []
         deadline = None if seconds is None else time.monotonic() + seconds
-        with nullcontext() if checkpoint is None else opened(checkpoint, func, batch) as stored:
+        loaders = [(registration.known, registration.value) for registration in used]
+        opening = opened(checkpoint, func, loaders, batch, checkpoint_version)
+        with nullcontext() if checkpoint is None else opening as stored:
             report = Report(batch, describe, stored)
             try:
                 if missing := [batch[index] for index in report.indices]:
@@ -141,6 +152,8 @@ class DaskManager:
                         self._run(func, missing, used, report, deadline, item_seconds)
             finally:
                 self._failures = report.failures()
+                if stored:
+                    stored.note_changes(report.ran_here)
         return report.conclude()
 
     def _run(
@@ -179,6 +192,7 @@ class DaskManager:
     def _load(self, loader: Callable[[], Any]) -> _Registration:
         token, name = uuid.uuid4().hex, _name(loader)
         payload = pickled(loader, f"the loader {name}") if self._remote else b""
+        known = Loader(loader)
         try:
             value = evaluation.load(token, loader)
             if self._remote and (failures := self._remote.load(token, payload)):
@@ -191,7 +205,7 @@ class DaskManager:
         except Exception:
             self._forget([token])
             raise
-        return _Registration(loader, token, payload, value)
+        return _Registration(loader, token, payload, value, known)
 
     def _forget(self, tokens: list[str]) -> None:
         evaluation.forget(tokens)

@@ -46,6 +46,7 @@ SLOW = (
 
 #: Tests that start no cluster are in these files, and use none of the fixtures that run commands.
 QUICK = (
+    "binding",
     "decide",
     "files",
     "guard",

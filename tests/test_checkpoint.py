@@ -44,7 +44,8 @@ def test_a_killed_sweep_runs_only_what_is_missing(task):
     task("pool-up", "--nworkers", 1)
     script = write("sweep.py", SWEEP)
     first = subprocess.Popen([sys.executable, script, "30", "1"])
-    until(lambda: Path("sweep").exists() and Path("sweep").read_bytes().count(b"Point") == 20)
+    pickled_name = b"\x05Point"
+    until(lambda: Path("sweep").exists() and Path("sweep").read_bytes().count(pickled_name) == 20)
     with pytest.raises(AmlDaskError, match="Another map is using"):
         DaskManager().map(abs, [1], checkpoint="sweep")
     first.kill(), first.wait()
@@ -70,12 +71,19 @@ class Counting:
 def test_items_are_known_by_value_and_only_failures_run_again(caplog):
     manager, func = DaskManager(), Counting()
     func.broken = {3}
-    assert manager.map(func, [0, 1, 1, 3], checkpoint="file") == [None, "1", "1", None]
+    assert manager.map(func, [0, 1, 1, 3], checkpoint="file", checkpoint_version="1") == [
+        None,
+        "1",
+        "1",
+        None,
+    ]
     assert list(manager.failures) == [3]
     func.calls, func.broken = [], {4}
     caplog.clear()
 
-    results = manager.map(func, [1.0, 3, 1, 1, 1, 0, True, 4], checkpoint=Path("file"))
+    results = manager.map(
+        func, [1.0, 3, 1, 1, 1, 0, True, 4], checkpoint=Path("file"), checkpoint_version="1"
+    )
 
     assert results == ["1.0", "3", "1", "1", "1", None, "True", None]
     assert func.calls == [1.0, 3, 1, True, 4] and "Item 7 (4) raised" in caplog.text
@@ -108,6 +116,7 @@ def test_a_file_that_is_not_this_functions_checkpoint_is_left_untouched():
         ("one", lambda item: item + 1, "checkpoint of func, not"),
         ("partial", partial(pow, 3), "checkpoint of pow"),
         (write("data.csv", "a,b\n"), abs, "is no checkpoint"),
+        (write("later", "amldask checkpoint 3\n"), abs, "that this release of amldask can read"),
         (write("note", "a"), abs, "is no checkpoint"),
     ):
         before = Path(path).read_bytes()

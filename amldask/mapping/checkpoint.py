@@ -1,7 +1,10 @@
 """A file of a map's results, to which each is added as it arrives.
 
-It is only ever appended to, which also works on a network share. After `MAGIC` come records: the first holds
-the function's digest and name, and each further one an item's digest and its pickled result.
+Records are only ever appended, which also works on a network share. They follow `MAGIC`, and each holds an
+item's digest and its pickled result, or `BINDING` and whose results these are. The last binding counts.
+
+Format 1 has no binding: its first record holds a digest of the function's source, and its name. Such a file
+becomes format 2 by one more record, so a crash at any point leaves it whole.
 """
 
 from __future__ import annotations
@@ -19,24 +22,34 @@ import cloudpickle
 
 from amldask.errors import AmlDaskError, printable
 from amldask.mapping import identity
+from amldask.mapping.binding import Binding, Claim, Loader
 from amldask.mapping.report import logger
 from amldask.node.evaluation import attempt
 from amldask.store.files import try_lock
 
-MAGIC = b"amldask checkpoint 1\n"
+MAGIC_START = b"amldask checkpoint "
+MAGIC = MAGIC_START + b"2\n"
+MAGIC_1 = MAGIC_START + b"1\n"
+#: Stands in a record in place of an item's digest.
+BINDING = b"binding".ljust(32, b".")
 #: A record's digest, and the length and CRC of what follows.
 HEAD = struct.Struct("<32sQI")
 
 
 @contextmanager
-def opened(path: Any, func: Any, items: Sequence[Any]) -> Iterator[Checkpoint]:
+def opened(
+    path: Any, func: Any, loaders: Sequence[tuple[Loader, Any]], items: Sequence[Any], version: Any
+) -> Iterator[Checkpoint]:
+    """Yields the checkpoint, locked and read. `loaders` pairs each loader with its value."""
     if not isinstance(path, str | os.PathLike):
         raise AmlDaskError(f"checkpoint takes the path of a file, not {type(path).__name__}.")
     if "://" in str(path):  # As `shared_path` gives on Azure.
         raise AmlDaskError(
             f"A checkpoint is a file, and {printable(str(path))} is a URL. Give a path on a disk."
         )
-    path, function, digests = Path(path).expanduser(), identity.of_function(func), identity.of_items(items)
+    path = Path(path).expanduser()
+    digests = identity.of_items(items)
+    claim = Claim(func, loaders, items, version)
     with ExitStack() as held:
         try:
             if path.exists() and not path.is_file():
@@ -45,8 +58,8 @@ def opened(path: Any, func: Any, items: Sequence[Any]) -> Iterator[Checkpoint]:
             with suppress(OSError):  # Not every file system has locks.
                 if not try_lock(file.fileno()):
                     raise AmlDaskError(f"Another map is using the checkpoint {path}. Let it end first.")
-            checkpoint = Checkpoint(path, file, digests)
-            checkpoint.load(*function)
+            checkpoint = Checkpoint(path, file, digests, claim)
+            checkpoint.load()
         except OSError as error:
             raise AmlDaskError(
                 f"Cannot use the checkpoint {path}: {error.strerror}. Give another path."
@@ -55,37 +68,73 @@ def opened(path: Any, func: Any, items: Sequence[Any]) -> Iterator[Checkpoint]:
 
 
 class Checkpoint:
-    def __init__(self, path: Path, file: BinaryIO, digests: list[bytes]) -> None:
-        self.path, self._file, self._digests = path, file, digests
+    def __init__(self, path: Path, file: BinaryIO, digests: list[bytes], claim: Claim) -> None:
+        self.path = path
+        self._file = file
+        self._digests = digests
+        self._claim = claim
+        self._binding = claim.binding
         #: What it held of these items when it was opened, by index.
         self.results: dict[int, Any] = {}
         self._end, self._complained = 0, False
 
-    def load(self, name: str, function: bytes) -> None:
-        first = MAGIC + _record(function, name.encode())
+    def load(self) -> None:
+        """Reads the results, once the map is known to be theirs. Until then the file is not changed."""
+        first = MAGIC + _record(BINDING, self._binding.dump())
         with open(self.path, "rb") as file:
             start = file.read(len(first))
-            if not start or (
-                start != first and start.startswith(MAGIC) and first.startswith(start)
-            ):  # New, or killed as it was made.
-                return self._append(first)
+            is_cut = start != first and start.startswith(MAGIC) and first.startswith(start)
+            if not start or is_cut:  # New, or killed as it was made.
+                self._append(first)
+                return
+            is_format_1 = start.startswith(MAGIC_1)
             file.seek(len(MAGIC))
-            records = _records(file)
-            whose, stored_name = next(records, (None, b"")) if start.startswith(MAGIC) else (None, b"")
-            if whose != function:
-                other = printable(stored_name.decode(errors="replace"))
-                owner = f"{name} as it was before it changed" if other == name else f"{other}, not {name}"
-                problem = f"is the checkpoint of {owner}" if whose else "is no checkpoint"
-                raise AmlDaskError(
-                    f"{self.path} {problem}, and is left as it is. Give another path, or delete it."
-                )
-            indices, self._end = {digest: index for index, digest in enumerate(self._digests)}, file.tell()
-            for digest, content in records:
-                self._end = file.tell()
-                readable, result = attempt(pickle.loads, content) if digest in indices else (False, None)
+            records = self._read(file) if is_format_1 or start.startswith(MAGIC) else {}
+        stored = Binding.load(records[BINDING]) if BINDING in records else None
+        if stored:
+            self._binding = self._claim.accept(self.path, stored)
+        elif is_format_1 and records:
+            self._check_format_1(*next(iter(records.items())))
+        else:
+            problem = "is no checkpoint"
+            if start.startswith(MAGIC_START) and not start.startswith((MAGIC, MAGIC_1)):
+                problem = "is no checkpoint that this release of amldask can read"
+            raise AmlDaskError(
+                f"{self.path} {problem}, and is left as it is. Give another path, or delete it."
+            )
+        if self._binding != stored:
+            self._append(_record(BINDING, self._binding.dump()))
+        if is_format_1:
+            self._mark_format_2()
+        for index, digest in enumerate(self._digests):
+            if digest in records:
+                readable, result = attempt(pickle.loads, records.pop(digest))
                 if readable:  # Else it runs again.
-                    self.results[indices[digest]] = result
-        return None
+                    self.results[index] = result
+
+    def note_changes(self, ran_here: bool) -> None:
+        """To be called when the map has ended, however it did."""
+        self._claim.note_changes(self.path, self._binding, ran_here)
+
+    def _read(self, file: BinaryIO) -> dict[bytes, bytes]:
+        """The first record, the last binding, and the last result of each of these items."""
+        wanted = {BINDING, *self._digests}
+        records: dict[bytes, bytes] = {}
+        for digest, content in _records(file):
+            self._end = file.tell()
+            if digest in wanted or not records:
+                records[digest] = content
+        return records
+
+    def _check_format_1(self, function: bytes, name: bytes) -> None:
+        if self._binding.version is None and function != identity.of_function(self._claim.func)[1]:
+            raise self._claim.refusal(self.path, name.decode(errors="replace"))
+
+    def _mark_format_2(self) -> None:
+        """Makes releases that would ignore the binding refuse the file. The binding holds without it."""
+        with suppress(OSError), open(self.path, "r+b", buffering=0) as file:  # A share may only append.
+            os.fsync(self._file.fileno())
+            file.write(MAGIC)
 
     def store(self, index: int, result: Any) -> None:
         """A failure costs only the chance to resume, so the map goes on."""

@@ -21,6 +21,7 @@ def run_here(
     item_timeout: float | None,
 ) -> None:
     """Without a time limit items run in the caller's thread, where a debugger and Ctrl-C reach them."""
+    report.ran_here = True
 
     def record(index: int, succeeded: bool, outcome: Any) -> None:
         if succeeded:

@@ -1,4 +1,7 @@
-"""Digests by which a checkpoint knows a function and its items again, in any later process."""
+"""Digests by which a checkpoint knows its items again, and one of format 1 its function, in any process.
+
+Files hold these digests, so they never change.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from amldask.errors import AmlDaskError
 
 
 def of_function(func: Any) -> tuple[str, bytes]:
-    """Its name, and a digest of that and its source. A partial's arguments count too."""
+    """For format 1: its name, and a digest of that and its source. A partial's arguments count too."""
     if isinstance(func, partial):
         name, inner = of_function(func.func)
         return name, _checked((inner, func.args, func.keywords), f"the arguments of {name}")

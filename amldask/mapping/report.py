@@ -64,6 +64,8 @@ class Report:
         #: What the scheduler knows of why items' workers died, and of why the map stopped.
         self.deaths: dict[int, str] = {}
         self.cause = ""
+        #: Whether the items ran in this process, where the function can change its own state.
+        self.ran_here = False
         self._items, self._describe, self._checkpoint = items, describe or reprlib.repr, checkpoint
         self._open = set(range(len(self.indices)))
         self._failed: dict[int, Failure] = {}
