@@ -118,7 +118,8 @@ def _as_pickled(value: Any) -> tuple[Any, dict[str, Any]]:
         return None, _attributes(value) if origin.is_own_class(kind) else _wrapped(value)
     if isinstance(reduced, str):  # Pickled by name, as the wrapper of `lru_cache` is.
         return reduced, _attributes(value) if origin.is_own_class(kind) else _wrapped(value)
-    maker, arguments, state, *others = (*reduced, None)
+    padded: list[Any] = [*reduced, None]  # The state is optional.
+    maker, arguments, state, *others = padded
     members = [list(other) if isinstance(other, Iterator) else other for other in others]
     members = [member for member in members if member is not None]
     attributes = {} if _chooses_its_state(kind) else dict(getattr(value, "__dict__", {}))
