@@ -19,7 +19,7 @@ from amldask.backends.base import Compute, Instance, labelled
 from amldask.errors import BackendError
 from amldask.node.messages import Shared
 from amldask.planning.job import Job
-from amldask.settings import Workspace
+from amldask.settings import Workspace, set_aside
 from amldask.store import files
 
 #: Final jobs that are kept, with their logs.
@@ -65,6 +65,7 @@ class LocalBackend:
         if os.environ.get("AMLDASK_NODE_ROLE") == "scheduler":  # It limits its own threads, not the nodes'.
             variables.pop("OPENBLAS_NUM_THREADS", None)
         variables |= {"AMLDASK_NODE_PYTHON": sys.executable, **document["environment_variables"]}
+        variables = set_aside.for_this_machine(variables)
         definition = {
             "command": document["command"],
             "nodes": document["resources"]["instance_count"],

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from amldask.concurrency import wait_until
+from amldask.settings import set_aside
 from amldask.settings.stored import Document
 from amldask.store import files
 from amldask.store.record import Record
@@ -52,7 +53,7 @@ def environment(
     variables = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     # For a quick start: NumPy would start a thread for each core, and pydantic read all packages' metadata.
     quick = {"OPENBLAS_NUM_THREADS": "1", "PYDANTIC_DISABLE_PLUGINS": "__all__"}
-    return (
+    return set_aside.for_scheduler(
         quick
         | variables
         | dict(env)

@@ -20,6 +20,7 @@ import amldask.node
 from amldask.assets import asset_folder
 from amldask.errors import AmlDaskError
 from amldask.jobs.spec import JobSpec
+from amldask.settings import set_aside
 from amldask.settings.files import parse_yaml, read_text
 
 JOB, ENTRYPOINT, COMPONENT = "job.yaml.j2", "entrypoint.sh.j2", "component.yaml.j2"
@@ -74,7 +75,7 @@ def variables_file(job: JobSpec) -> str:
 def _variables(job: JobSpec) -> dict[str, str]:
     # With no `$` left in it, Azure ML finds nothing in the JSON to evaluate.
     spec = json.dumps(job.for_launcher, sort_keys=True, separators=(",", ":")).replace("$", "\\u0024")
-    variables = dict(sorted(job.settings.env.items()))
+    variables = dict(sorted(set_aside.for_job(job.settings.env).items()))
     if job.inputs or job.outputs:
         variables.setdefault("DATASET_MOUNT_CACHE_SIZE", MOUNT_CACHE)
     if job.outputs:

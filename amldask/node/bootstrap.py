@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+from collections.abc import Iterable, MutableMapping
 from types import ModuleType
 
 #: Not `amldask`: a node may have another release of that, which the user's tasks may import.
@@ -20,6 +21,20 @@ THREADED = ("OMP", "MKL", "OPENBLAS", "NUMBA", "NUMEXPR")
 #: With these, training libraries would wait for peers, and every task would log to the pool's MLflow run.
 LAUNCH: tuple[str, ...] = ("RANK", "NODE_RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 LAUNCH += ("MASTER_ADDR", "MASTER_PORT", "MLFLOW_RUN_ID")
+#: With these, Dask would end a worker or a scheduler, or halt it in a debugger, behind amldask's limits.
+SWITCHED_OFF = (
+    "distributed.worker.lifetime.duration",
+    "distributed.scheduler.idle-timeout",
+    "distributed.admin.pdb-on-err",
+)
+
+
+def switch_off(settings: Iterable[str], variables: MutableMapping[str, str]) -> None:
+    """Overrules Dask's settings by variables, which outrank files and reach every child process."""
+    for setting in settings:
+        name = "DASK_" + setting.upper().replace(".", "__").replace("-", "_")
+        variables.pop(name, None)  # Of two variables for one setting, Dask takes the later.
+        variables[name] = "None"
 
 
 def rename_launch_variables(own: list[str]) -> None:
@@ -44,6 +59,7 @@ def start(sources: dict[str, str]) -> None:
     spec = json.loads(os.environ["AMLDASK_NODE_SPEC"])
     if __name__ == "__main__":
         rename_launch_variables(spec["variables"])
+        switch_off(SWITCHED_OFF, os.environ)
         # First, so that nothing slow is imported twice.
         start_again_with_variables(
             spec["config"].get("distributed", {}).get("nanny", {}).get("pre-spawn-environ", {})

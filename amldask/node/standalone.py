@@ -52,7 +52,9 @@ class Member(launcher.Node):
         spec["scheduler"] = f"{'tls' if spec['key_url'] else 'tcp'}://{self.host}:{self.port}"
         os.environ[STANDALONE_VARIABLE] = spec["scheduler"]
         # No node will be added, so a task that none can take would bill until the lifetime.
-        os.environ.setdefault("DASK_DISTRIBUTED__SCHEDULER__NO_WORKERS_TIMEOUT", str(spec["death_timeout"]))
+        configured = spec["config"].get("distributed", {}).get("scheduler", {}).get("no-workers-timeout")
+        wait = configured or spec["death_timeout"]
+        os.environ.setdefault("DASK_DISTRIBUTED__SCHEDULER__NO_WORKERS_TIMEOUT", str(wait))
         super().prepare()
         set_path(os.path.join(self.code, self.script["path"]), self.folders)  # Workers inherit the path.
         add_folders([package])

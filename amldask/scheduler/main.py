@@ -21,6 +21,7 @@ from amldask.scheduler.api import Api
 from amldask.scheduler.meter import INTERVAL, Meter
 from amldask.scheduler.server import SessionScheduler
 from amldask.scheduler.state import SessionState
+from amldask.settings import set_aside
 from amldask.store import files, kept, layers, record
 
 log = logging.getLogger("amldask")
@@ -129,6 +130,7 @@ def main() -> None:
     launch = process.Launch.model_validate_json(os.environ.pop(process.LAUNCH_VARIABLE))
     set_up_logging(files.session_folder(launch.session) / process.LOG, launch)
     raise_limits()
+    dask.config.set(dict.fromkeys(set_aside.FOR_SESSION))  # A prologue may have set them again.
     code = 0
     try:
         asyncio.new_event_loop().run_until_complete(serve(launch.session))

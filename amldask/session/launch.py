@@ -22,7 +22,7 @@ from amldask.jobs.spec import secret_name
 from amldask.planning.pool import Pool
 from amldask.session import Say, addresses, stop
 from amldask.session.session import Session
-from amldask.settings import Settings
+from amldask.settings import Settings, set_aside
 from amldask.settings.dask_config import shared_dask_config
 from amldask.settings.stored import Stored
 from amldask.store import files, layers, record, usage
@@ -160,6 +160,8 @@ def _prepare(
         )
     if not local and port not in addresses.SCHEDULER_PORTS:
         say(f"Warning: the usual network rules do not open port {port}; `amldask doctor` checks yours.")
+    if notice := set_aside.notice(settings.env, settings.prologue):
+        say(notice)
     debug = logging.getLogger("amldask").isEnabledFor(logging.DEBUG)
     launch = process.Launch(session=session.name, foreground=foreground, debug=debug)
     variables = process.environment(launch, settings.env, settings.prologue, shared_dask_config())

@@ -31,7 +31,7 @@ from amldask.session.lookup import Lookup
 from amldask.session.session import Session
 from amldask.session.sizing import Sizing
 from amldask.session.undo import Added
-from amldask.settings import Settings
+from amldask.settings import Settings, set_aside
 from amldask.settings.model import NODE_KEYS, POOL_KEYS, SIZE_KEYS, Ceilings
 from amldask.settings.stored import Stored, remember
 from amldask.store.layers import Chain
@@ -243,6 +243,8 @@ class Scaling:
             differs = {"shared_memory": other.shared_memory, "identities": [*other.identities]}
             spec = replace(spec, fallback={"compute": other.name, **differs})
         render_job(spec)  # A mistake in a template shows before anything is recorded.
+        if (settings.max_nodes or settings.nodes) > have:
+            self._say_set_aside(settings)
         spec = spec if live and before.spec else self._with_copy(spec)
         pool = Pool(name=settings.pool, layout=sizing.layout, offers=sizing.offers, price=self._compute.price)
         pool.deadline = (lifetime := describe.lifetime(settings)) and time.time() + lifetime
@@ -273,6 +275,12 @@ class Scaling:
         if message := sizing.announcement(pool, have):
             self.say(message)
         return step.step(session, pool, settings.limits.nodes, added.submitted, self.say)
+
+    def _say_set_aside(self, settings: Settings) -> None:
+        """A scheduler that amldask did not start keeps its own settings."""
+        honoured = () if self.session.started_here else (set_aside.IDLE, set_aside.NO_WORKERS)
+        if notice := set_aside.notice(settings.env, settings.prologue, honoured):
+            self.say(notice)
 
     def _add_on_top(self, new: Pool, spec: JobSpec, sizing: Sizing) -> None:
         """The job counts toward the pool's target while it lasts, and is never replaced."""

@@ -20,7 +20,7 @@ from amldask.jobs.spec import JobSpec
 from amldask.node.messages import Shared
 from amldask.session import Say, copying
 from amldask.session.rendering import OFFLINE
-from amldask.settings import Settings
+from amldask.settings import Settings, set_aside
 from amldask.settings.values import NODE_HOURS
 
 #: The pool of a job on serverless compute.
@@ -69,6 +69,8 @@ def described(settings: Settings, session: str, snapshot: Snapshot, gpu: bool, s
     if job.software.python:
         preflight.check_packages(settings)
     job = replace(job, script=snapshot.script)
+    if notice := set_aside.notice(settings.env, settings.prologue, [set_aside.NO_WORKERS]):
+        say(notice)
     if snapshot.left_out:
         say(f"Others can read a job's code, so these stay behind: {', '.join(snapshot.left_out[:5])}.")
     return job

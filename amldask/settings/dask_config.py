@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 import yaml
 
 from amldask.errors import AmlDaskError
+from amldask.node.bootstrap import SWITCHED_OFF
 from amldask.settings import files
 
 SECRET_LIKE = re.compile(
@@ -33,21 +35,21 @@ def shared_dask_config() -> dict[str, Any]:
     """What differs from Dask's defaults, from files, variables and `dask.config.set`, without any key."""
     import dask.config
 
-    leaves = list(_leaves({name: dask.config.config.get(name, {}) for name in SECTIONS}))
-    defaults = dict(pair for layer in dask.config.defaults for pair in _leaves(layer))
-    if any(value is None and path not in defaults for path, value in leaves):
-        defaults |= _leaves(_defaults_of_distributed())
+    given = list(leaves({name: dask.config.config.get(name, {}) for name in SECTIONS}))
+    defaults = dict(pair for layer in dask.config.defaults for pair in leaves(layer))
+    if any(value is None and path not in defaults for path, value in given):
+        defaults |= leaves(_defaults_of_distributed())
     sections = {path[:depth] for path in defaults for depth in range(len(path))}
-    logs_to_file = any("logging" in path and path[-1] == "filename" for path, _ in leaves)
+    logs_here = bool(local_logging(dask.config.config))
     shared: dict[str, Any] = {}
-    for path, value in leaves:
+    for path, value in given:
         dotted = ".".join(path)
         if defaults.get(path, ...) == value or LOCAL.match(dotted) or SECRET_LIKE.search(dotted):
             continue
         is_named = len(path) > 1 and path[-2] in NAMES
         if value is None and not is_named and (path in sections or path not in defaults):
             continue  # A section whose lines are all commented out.
-        if logs_to_file and "logging" in path:
+        if dotted in SWITCHED_OFF or (logs_here and "logging" in path):
             continue
         if path[-1] == "preload" and path[1] != "client":
             value = [_preload(dotted, each) for each in ([value] if isinstance(value, str) else value or [])]
@@ -60,6 +62,28 @@ def shared_dask_config() -> dict[str, Any]:
             table = table.setdefault(key, {})
         table[path[-1]] = value
     return shared
+
+
+def local_logging(config: Mapping[str, Any]) -> list[str]:
+    """The logging settings that name a file, or a class in this folder, which other processes may lack."""
+    found = []
+    for path, value in leaves(config):
+        depth = 2 if path[:1] == ("distributed",) else 1
+        key = ".".join(path[:depth])
+        name = key.removeprefix("distributed.")
+        is_in_entry = name == "logging" and len(path) > depth + 1
+        if (name == "logging-file-config" and value) or (is_in_entry and _is_local(path[-1], value)):
+            found.append(key)
+    return list(dict.fromkeys(found))
+
+
+def _is_local(key: str, value: Any) -> bool:
+    if key in ("class", "()") and isinstance(value, str):
+        module = value.partition(".")[0]
+        return module not in sys.stdlib_module_names and (
+            os.path.isdir(module) or os.path.isfile(f"{module}.py")
+        )
+    return key == "filename"
 
 
 def _defaults_of_distributed() -> Any:
@@ -82,12 +106,13 @@ def _preload(key: str, name: Any) -> Any:
     return f"# A preload.\n{files.read_text(path)}\n" if path.is_file() else name
 
 
-def _leaves(table: Any, above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+def leaves(table: Any, above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each value in nested tables, with its keys as Dask spells them."""
     if not isinstance(table, Mapping):
         yield above, table
         return
     for key, value in table.items():
-        yield from _leaves(value, (*above, _spelling(str(key), above)))
+        yield from leaves(value, (*above, _spelling(str(key), above)))
 
 
 def _spelling(key: str, above: tuple[str, ...]) -> str:
