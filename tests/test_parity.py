@@ -20,7 +20,7 @@ from tests.support import session_status, until, write
 
 FOLDER = Path(__file__).with_name("parity")
 PROGRAMS = sorted(FOLDER.glob("programs/*.py"))
-USUAL_SEEDS = (7, 14, 21)
+USUAL_SEEDS = (9, 19, 44)
 SEEDS = range(int(os.environ["PARITY_SEEDS"])) if "PARITY_SEEDS" in os.environ else USUAL_SEEDS
 #: The only errors that may stand for an answer, each with the disturbance that excuses it.
 EXCUSED = {"evict": re.compile(r"was lost with its node.*Scatter it again", re.DOTALL)}

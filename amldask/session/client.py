@@ -20,13 +20,14 @@ from distributed import Client
 from amldask.environment.loaded import LoadedCode
 from amldask.errors import AmlDaskError
 from amldask.planning.words import held_by_old_code
-from amldask.session import keys
+from amldask.session import classes, keys
 from amldask.session.sender import Sender
 
 if TYPE_CHECKING:
     from amldask.session.session import Session
 
 keys.follow_code()
+classes.keep_own_classes()
 
 
 def _after_code(method: Callable[..., Any]) -> Any:
