@@ -175,3 +175,16 @@ def test_an_error_in_one_limit_disables_no_other(task, broken):
         until(lambda: not client.nthreads())
         assert "No task ran for 2s" in warnings_sent(client)
     assert f"The check {broken} failed" in task("logs").stdout
+
+
+def test_a_failed_command_leaves_a_lost_node_to_be_replaced(azure, task):
+    task("pool-up", "--nworkers", 1)
+    (first,) = azure.jobs.values()
+    azure.fail("PUT", "/jobs/", 403, times=1000)
+    first.evict()
+    until(lambda: session_status(task)["history"])
+    task("pool-up", "--nodes", 3, code=1)
+    azure.faults.clear()
+    with connect() as client:
+        assert client.submit(abs, -1).result(timeout=120) == 1
+    assert pool(task)["target_nodes"] == 1

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from amldask.control.client import SchedulerClient
-from tests.parity.harness import MARK
+from tests.parity.harness import MARK, UNLOADED_EDIT
 from tests.support import session_status, until, write
 
 FOLDER = Path(__file__).with_name("parity")
@@ -72,7 +72,7 @@ class Disturbances:
         write("notes.txt", str(self.picks.random()))
         for file in files:
             with open(file, "a") as source:
-                source.write("\nraise RuntimeError('This edit was never loaded.')\n")
+                source.write(UNLOADED_EDIT)
 
     def sync(self, files):
         self.task("sync")

@@ -70,7 +70,7 @@ def _follow_load(pool: Pool, jobs: Sequence[Job], load: policy.PoolView, obstacl
     halted = "the session is idle, so the pool waits for the next task" if pool.asleep else obstacle
     step = policy.decide(replace(load, minimum=minimum, maximum=maximum, crashes=pool.crashes, halted=halted))
     # With no work, a node only keeps the minimum up, and so replaces one.
-    lineage = None if load.work else next((job.lineage for job in _lost(jobs)), None)
+    lineage = None if load.work else next((job.lineage for job in lost_jobs(jobs)), None)
     return Decision(((1, lineage),) * step.buy, step.drain, step.cancel, step.reason)
 
 
@@ -80,7 +80,7 @@ def _fill(pool: Pool, jobs: Sequence[Job], missing: int) -> Decision:
     reason = f"Buying {count(missing, 'node')}: the pool's target is {pool.target.minimum}."
     submit: list[tuple[int, str | None]] = []
     present = {job.lineage for job in jobs if job.active}
-    for lineage, nodes in (pool.slept | {job.lineage: job.nodes for job in _lost(jobs)}).items():
+    for lineage, nodes in (pool.slept | {job.lineage: job.nodes for job in lost_jobs(jobs)}).items():
         if nodes <= missing and lineage not in present:
             submit.append((nodes, lineage))
             missing -= nodes
@@ -91,7 +91,7 @@ def _fill(pool: Pool, jobs: Sequence[Job], missing: int) -> Decision:
     return Decision(tuple(submit), reason=reason if submit else "")
 
 
-def _lost(jobs: Sequence[Job]) -> list[Job]:
+def lost_jobs(jobs: Sequence[Job]) -> list[Job]:
     """Those that have had no replacement, the latest first."""
     last = {job.lineage: job for job in sorted(jobs, key=lambda job: (job.active, job.submitted))}
     lost = [job for job in last.values() if job.reason in ("failure", "eviction") and job.replaceable]

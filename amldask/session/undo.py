@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from amldask.jobs.actions import Outcome
+from amldask.planning.decide import lost_jobs
 from amldask.planning.job import Job, Reason
 from amldask.planning.pool import Pool
 from amldask.planning.words import count
@@ -53,6 +54,10 @@ def take_back(
 
     def restored(pool: Pool) -> Pool:
         nodes = sum(job.nodes for job in session.active(pool.name) if not is_added(job))
+        if not (before.ended or before.asleep or pool.ended):  # Lost nodes are still to be replaced.
+            own = [job for job in session.jobs.values() if job.is_in(pool.name) and not is_added(job)]
+            lost = sum(job.nodes for job in lost_jobs(own)) if before.replace else 0
+            nodes = max(nodes, min(nodes + lost, before.target.minimum))
         if was_adaptive and not pool.ended:
             return before
         if before.asleep and not (nodes or before.ended or pool.ended):
