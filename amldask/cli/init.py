@@ -59,6 +59,7 @@ EXAMPLES = {
         "death_timeout": "5m",
         "worker_ports": "30000:30100",
         "local_directory": "/mnt/scratch",
+        "working_folder": "scratch",
         "environment": "environment.yml",
         "pip": "[scikit-learn, requirements.txt]",
         "install_at_boot": "true",

@@ -14,6 +14,8 @@ Entry = Mapping[str, Any]
 #: Live and ended jobs that are listed for a session; --json has them all.
 SHOWN = 8
 
+FOLDER_ACCESS = {"read and write": "shared", "read": "shared for reading only", "none": "not shared"}
+
 
 def print_status(sessions: Sequence[Entry], recent: Sequence[Entry], owners: bool) -> None:
     for index, session in enumerate(sessions):
@@ -56,6 +58,9 @@ def _session(session: Entry, owners: bool) -> None:
             show(title, job["status"], *filter(None, [job["link"]]))
         if len(pool["jobs"]) > SHOWN:
             show(f"... and {count(len(pool['jobs']) - SHOWN, 'more job')} of pool {pool['pool']}")
+        if folder := pool["working_folder"]:
+            why = f": {folder['problem']}" if folder["problem"] else ""
+            show(f"Your folder on {pool['pool']}: {FOLDER_ACCESS[folder['access']]}{why}")
         if pool["decision"]:
             show(f"Last decision for {pool['pool']}: {pool['decision']}")
     _past(session, SHOWN)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 SCHEDULER_KEYS = ("session", "host", "port", "dashboard_port", *LIMIT_KEYS, "tls", "env")
 NODE_FLAGS = (
     *("nworkers", "nthreads", "memory_limit", "resources", "worker_ports", "lifetime", "death_timeout"),
-    *("local_directory", "environment", "pip", "install_at_boot", "code", "templates_dir"),
+    *("local_directory", "working_folder", "environment", "pip", "install_at_boot", "code", "templates_dir"),
 )
 POOL_KEYS = (
     "pool",

@@ -45,6 +45,9 @@ class Workers(Document):
     #: Ranks that had workers and now have none.
     empty: list[int] = []
     warning: str = ""
+    #: What the worst placed of them can do with the caller's folder, and why no more.
+    folder: Literal["read and write", "read", "none"] | None = None
+    folder_problem: str = ""
 
 
 class Snapshot(Document):

@@ -27,6 +27,8 @@ NEVER = (
     ".ipynb_checkpoints",
     ".*_cache",
     "environment-*.tar.zst",
+    ".amldask-probe-*",
+    "amldask-results",
 )
 #: What shows a folder to be an environment, or the code of a rendered job.
 GENERATED = ("pyvenv.cfg", "conda-meta", PACKAGE_ZIP)

@@ -13,6 +13,7 @@ from amldask.concurrency import in_parallel
 from amldask.errors import AmlDaskError, BackendError
 from amldask.jobs import describe
 from amldask.jobs.spec import JobSpec
+from amldask.node.messages import Project
 from amldask.planning.decide import Decision
 from amldask.planning.job import ABSENT, ENDING_STATUSES, FINAL_STATUSES, Job
 from amldask.planning.pool import Pool
@@ -32,24 +33,20 @@ def new_jobs(pool: Pool, spec: JobSpec, decision: Decision) -> list[Job]:
     place = Job(session=spec.session, owner=spec.settings.owner, pool=pool.name, replaceable=True)
     place.scheduler, place.scheduler_id = spec.scheduler, spec.scheduler_id
     place.deadline, (place.compute, place.price) = pool.deadline, pool.source
+    place.mounts_project = bool(spec.project_mount)
     common = place.model_dump(exclude={"name", "nodes", "replaces"})
     return [Job(nodes=nodes, replaces=lineage, **common) for nodes, lineage in decision.submit]
 
 
 def submit(backend: Backend, spec: JobSpec, jobs: Sequence[Job]) -> dict[str, AmlDaskError]:
     """Returns the errors. The status of a job that is known not to exist becomes ABSENT."""
-    from amldask.jobs.render import render_job
 
     def send(job: Job) -> None:
         if not job.active:  # It was ended while it waited for its place in the rate limit.
             return
-        text = render_job(
-            describe.until(
-                replace(spec, nodes=job.nodes, **(spec.fallback if job.compute else {})), job.deadline
-            )
-        )
+        sized = replace(spec, nodes=job.nodes, **(spec.fallback if job.compute else {}))
         try:
-            job.learn(backend.submit(job.name, text))
+            job.learn(_submit_one(backend, job.name, describe.until(sized, job.deadline)))
         except BackendError as error:
             with suppress(BackendError):  # If the reply was lost, the job may exist all the same.
                 if seen := backend.get(job.name):
@@ -65,6 +62,23 @@ def submit(backend: Backend, spec: JobSpec, jobs: Sequence[Job]) -> dict[str, Am
     else:
         results += in_parallel(send, jobs[1:], cost=2)
     return {job.name: error for job, error in zip(jobs, results, strict=True) if error}
+
+
+def _submit_one(backend: Backend, name: str, spec: JobSpec) -> Job:
+    """A job that Azure ML rejects may name a file share that the workspace lacks, so it goes once without."""
+    from amldask.jobs.render import render_job
+
+    try:
+        return backend.submit(name, render_job(spec))
+    except BackendError as error:
+        if not (spec.project and spec.project_mount and error.status in (400, 404)):
+            raise
+        unmounted: Project = {
+            **spec.project,
+            "mount": None,
+            "problem": "Azure ML rejected a job with that mount",
+        }
+    return backend.submit(name, render_job(replace(spec, project=unmounted)))
 
 
 def read(backend: Backend, jobs: Collection[Job], may_list: bool = True) -> dict[str, AmlDaskError]:

@@ -11,7 +11,7 @@ from amldask.backends.base import BUILD_LOG, Backend
 from amldask.concurrency import in_parallel
 from amldask.errors import AmlDaskError, BackendError, printable
 from amldask.node.messages import EXIT_MARK, Exit
-from amldask.planning.job import FINAL_STATUSES, Job, Reason
+from amldask.planning.job import FINAL_STATUSES, NO_LOG, Job, Reason
 
 #: How much of a log is read, and how many of its lines are quoted.
 TAIL_BYTES, TAIL_LINES = 16 * 1024, 15
@@ -39,7 +39,7 @@ def _cause(backend: Backend, job: Job) -> tuple[Reason, str]:
         return "eviction", said
     said = said or f"It ended as {job.status}."
     if not logs:
-        return "failure", f"{said} It left no log."
+        return "failure", f"{said} {NO_LOG}"
     if list(logs) == [BUILD_LOG]:
         return "failure", f"{said} The log of its image build ends:\n{_quoted(logs[BUILD_LOG])}"
     exits = {rank: _exit(text) for rank, text in logs.items() if rank != BUILD_LOG}

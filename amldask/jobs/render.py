@@ -47,6 +47,13 @@ LAUNCHER_MODULES = (
     "archive",
     "layers",
     "effects",
+    "caller",
+    "probe",
+    "project",
+    "rules",
+    "strays",
+    "watch",
+    "folders",
     "worker",
     "launcher",
 )
@@ -78,8 +85,12 @@ def _variables(job: JobSpec) -> dict[str, str]:
     variables = dict(sorted(set_aside.for_job(job.settings.env).items()))
     if job.inputs or job.outputs:
         variables.setdefault("DATASET_MOUNT_CACHE_SIZE", MOUNT_CACHE)
+    if job.project_mount:
+        variables.setdefault("HDF5_USE_FILE_LOCKING", "FALSE")  # A mount need have no locks.
     if job.outputs:
-        variables.setdefault("DATASET_MOUNT_ATTRIBUTE_CACHE_TTL", ATTRIBUTE_CACHE)
+        variables.setdefault(
+            "DATASET_MOUNT_ATTRIBUTE_CACHE_TTL", "0" if job.project_mount else ATTRIBUTE_CACHE
+        )
     if job.settings.prologue:
         variables["AMLDASK_NODE_PROLOGUE"] = "\n".join(job.settings.prologue)
     variables["AMLDASK_NODE_SPEC"] = spec

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from amldask.environment.software import Software
-from amldask.node.messages import Archive, Script, Shared, Spec
+from amldask.node.messages import Archive, Project, Script, Shared, Spec
 from amldask.settings import Settings
 
 #: Seconds after the deadline at which Azure ML cancels a job whose nodes have not left by themselves.
@@ -67,6 +67,7 @@ class JobSpec:
     shared: Shared | None = None
     #: The working folder of whoever started the pool.
     directory: str | None = None
+    project: Project | None = None
     #: Of a standalone job: what it runs, its `code` value, and its name if it is a pipeline's component.
     script: Script | None = None
     code: str | None = None
@@ -91,15 +92,20 @@ class JobSpec:
         mounts = [] if self.share else sorted(self.settings.mounts.items())
         # The SDK would take an asset without a version for a local folder, and upload that.
         sources = [re.sub(r"^azureml:[\w.-]+$", r"\g<0>@latest", source) for _, source in mounts]
-        return {
-            self._name("mount", place): source for (place, _), source in zip(mounts, sources, strict=True)
-        }
+        named = zip(mounts, sources, strict=True)
+        inputs = {self._name("mount", place): source for (place, _), source in named}
+        return inputs | ({"project_read_only": self.project_mount} if self.project_mount else {})
 
     @property
     def outputs(self) -> dict[str, str]:
         places = [] if self.share else sorted(self.settings.outputs.items())
         outputs = {self._name("output", place): path for place, path in places}
-        return outputs | ({"shared": self.shared_mount} if self.shared_mount else {})
+        ours = {"shared": self.shared_mount, "project": self.project_mount}
+        return outputs | {name: path for name, path in ours.items() if path}
+
+    @property
+    def project_mount(self) -> str | None:
+        return self.project["mount"] if self.project else None
 
     def _name(self, kind: str, place: str) -> str:
         """A component's are typed by people, so they follow the place: /data/raw is data_raw."""
@@ -153,6 +159,8 @@ class JobSpec:
             share=self.share or 1,
             local=bool(self.share),
             directory=self.directory,
+            project=self.project,
+            working_folder=settings.working_folder,
             archive=self.archive,
             shared=self.shared,
             gpu=None if self.share and settings.gpu else settings.gpu,  # Locally, any pool name works.

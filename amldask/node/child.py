@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -14,12 +15,13 @@ from typing import IO
 
 from .messages import PACKAGE_ZIP, STDERR_MARK, STDOUT_MARK, Script
 from .script import client_variables
-from .worker import NOT_LOST
 
 RUNNER = (
     "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; "
     "from amldask.node.script import main; main()"
 )
+#: In a job's working folder: what Azure ML keeps or writes itself, and what is ours or Python's.
+NOT_LOST = re.compile(r"outputs|(user_|azureml-)?logs|__pycache__|(amldask-|\.).*|.*\.(py|so)")
 #: The most that is moved to `outputs` unasked, since the nodes bill while Azure ML uploads it.
 MOST_KEPT = 2**30
 

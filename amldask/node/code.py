@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import hashlib
 import importlib
+import itertools
+import json
 import os
 import shutil
 import site
@@ -18,6 +20,11 @@ from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import cache_from_source
 from typing import Any, TypedDict
+
+from .messages import CALLERS_FOLDERS
+
+#: Of the files and folders beside a module, so many are linked.
+MAX_NEIGHBOURS = 1000
 
 
 class Tree(TypedDict):
@@ -82,9 +89,6 @@ class Installed:
     def take(self, tree: Tree) -> None:
         if tree["version"] < self.tree["version"]:
             return
-        for path in filter(os.path.islink, (self.top + path for path in self.tree["ignored"])):
-            if any(new.startswith(path[len(self.top) :]) for new in tree["files"]):
-                os.remove(path)  # Nothing may be written through it.
         for path, known in self.tree["files"].items():
             if tree["files"].get(path) != known:
                 self._remove(self.top + path)
@@ -106,10 +110,12 @@ class Installed:
         if name not in self.tree["modules"]:
             return None
         self._link_unsent_files(name)
+        self._link_neighbours(name)
         spec = PathFinder.find_spec(name, [self.top + self.tree["modules"][name]])
         return spec if spec and spec.loader else None  # Python joins the parts of a namespace package itself.
 
     def _write(self, target: str, compressed: bytes, executable: bool) -> None:
+        self._unlink_above(target)
         os.makedirs(os.path.dirname(target), exist_ok=True)
         descriptor, draft = tempfile.mkstemp(dir=self.top)
         with open(descriptor, "wb") as file:
@@ -119,6 +125,7 @@ class Installed:
 
     def _remove(self, target: str) -> None:
         """With its bytecode, and the folders that it leaves empty, which Python would take for packages."""
+        self._unlink_above(target)
         for path in (cache_from_source(target), target):
             with suppress(OSError):
                 os.remove(path)
@@ -126,6 +133,28 @@ class Installed:
                 (path := os.path.dirname(path)) != self.top and os.path.isdir(path) and not os.listdir(path)
             ):
                 os.rmdir(path)
+
+    def _unlink_above(self, target: str) -> None:
+        """Nothing may be written or removed through a link, which leads to the user's own files."""
+        folder = self.top
+        for part in target[len(self.top) :].split(os.sep)[1:-1]:
+            folder = os.path.join(folder, part)
+            if os.path.islink(folder):
+                os.remove(folder)
+
+    def _link_neighbours(self, name: str) -> None:
+        """Where this process has the user's folders, a path made from `__file__` finds the data in them."""
+        shared = tuple(os.path.join(top, "") for top in json.loads(os.environ.get(CALLERS_FOLDERS, "[]")))
+        root = self.tree["modules"][name]
+        inside = os.path.join(root, name, "")
+        folders = {root, os.path.dirname(root)}  # The second is a project's top, above its `src`.
+        folders.update(os.path.dirname(path) for path in self.tree["files"] if path.startswith(inside))
+        for folder in [folder for folder in folders if os.path.join(folder, "").startswith(shared)]:
+            with suppress(OSError):
+                for entry in itertools.islice(os.scandir(folder), MAX_NEIGHBOURS):
+                    is_code = entry.name.endswith((".py", ".so", "__pycache__"))
+                    if not (is_code or os.path.lexists(self.top + entry.path) or _is_package(entry)):
+                        os.symlink(entry.path, self.top + entry.path)
 
     def _set_path(self, folders: list[str]) -> None:
         """After the standard library and before installed packages. Processes that tasks start need it."""
@@ -169,6 +198,10 @@ class Installed:
                     opened.add(path.removeprefix(top))
 
         sys.addaudithook(note)
+
+
+def _is_package(entry: os.DirEntry[str]) -> bool:
+    return entry.is_dir() and os.path.exists(os.path.join(entry.path, "__init__.py"))
 
 
 def installed(name: str) -> Any:

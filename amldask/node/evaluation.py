@@ -154,8 +154,11 @@ def serve(lane: str) -> None:
     function = pickle.loads(pickled)
     values = [_load_pickled(token, loader) for token, loader in loaders]
 
+    # On a pool, each item's use of files is checked as a task's is.
+    checked = getattr(worker, "amldask_checked", None) or (lambda call, *arguments: call(*arguments))
+
     def evaluate(item: bytes) -> bytes:
-        return cloudpickle.dumps(function(pickle.loads(item), *values))
+        return cloudpickle.dumps(checked(function, pickle.loads(item), *values))
 
     runner, outcome = Runner(), None
     try:

@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from . import imports, worker
+from . import imports
 from .child import tell
 from .messages import REPORT, About, Spec, WatchReply
 from .prepare import Stop, log
@@ -44,7 +44,6 @@ class Host:
         self.scheduler.handlers.update(amldask_join=self.join, amldask_watch=self.watch)
         self.scheduler.handlers["terminate"] = lambda **_: None  # The job ends with the script, not before.
         imports.name_missing_modules(sys.modules["distributed.scheduler"], "on the first node")
-        worker.warn_once(self.scheduler)
 
     async def start(self) -> None:
         try:

@@ -21,10 +21,11 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
-from . import archive, shared
+from . import archive, project, shared
+from .caller import Caller
 from .layers import Layers
 from .layout import port_shortage, split_node
-from .messages import EXIT_MARK, About, Exit, Origin, Spec, WatchReply
+from .messages import EXIT_MARK, About, Exit, Origin, Sharing, Spec, WatchReply
 from .prepare import (
     Stop,
     check_software,
@@ -36,6 +37,7 @@ from .prepare import (
     start_fork_server,
     visible_gpus,
 )
+from .relocate import RESERVED
 from .worker import PRELOAD
 
 
@@ -70,6 +72,7 @@ class Node:
         spec = self.spec
         if self.deadline and self.booted >= self.deadline:
             raise Stop("The pool's lifetime is over.", reason="lifetime")
+        os.environ[RESERVED] = json.dumps(project.reserved(spec))
         if spec["archive"] and archive.VARIABLE not in os.environ:
             archive.enter(spec["archive"], spec["local_directory"], spec["variables"])
         raise_open_files()
@@ -205,12 +208,14 @@ class Node:
             )
             if reply.get("stop"):
                 raise Stop(reply["stop"])
+        sharing = await asyncio.to_thread(self.share_folder)
         origin = Origin(
             scheduler=spec["scheduler_id"],
             job=self.job,
             rank=self.rank,
             nodes=spec["nodes"],
             processes=layout.processes,
+            sharing=sharing,
         )
         preload = [*dask.config.get("distributed.worker.preload"), PRELOAD % (origin,)]
         ports = "{}:{}".format(*spec["ports"])
@@ -218,6 +223,13 @@ class Node:
         options |= {"nthreads": layout.threads, "memory_limit": layout.memory, "preload": preload}
         options |= {"dashboard": False, "dashboard_address": "127.0.0.1:0", "worker_port": ports}
         self.nannies = self.make_nannies(layout.processes, resources, options)
+
+    def share_folder(self) -> Sharing:
+        caller = Caller(self.spec["scheduler"], self.security)
+        try:
+            return project.share(self.spec, caller)
+        finally:
+            caller.close()
 
     def make_nannies(self, count: int, resources: dict[str, float], options: dict[str, Any]) -> list[Any]:
         from distributed import Nanny

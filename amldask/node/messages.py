@@ -11,8 +11,10 @@ from typing import Any, Literal, TypedDict
 EXIT_MARK = "amldask: exit "
 #: In a 403 from Key Vault or a workspace, shows that a network rule refused, and not the lack of a role.
 NETWORK_REFUSAL = "(?i)ForbiddenBy(Firewall|Connection)|address is not authorized|network access is disabled"
-#: Starts a worker's warning about a file that will be lost.
-LOST_WRITE = "amldask: A task wrote"
+#: Of a task, the working folder of the client that submitted it, where that is not its pool's.
+FOLDER_ANNOTATION = "amldask-folder"
+#: In a process that has folders of the caller's at their own paths, this variable lists them, as JSON.
+CALLERS_FOLDERS = "AMLDASK_NODE_CALLERS_FOLDERS"
 ExitReason = Literal["lifetime", "signal", "scheduler", "failure", "script"]
 #: In the log of a standalone job's first node, these precede each line that the script wrote.
 STDOUT_MARK, STDERR_MARK = "[script] ", "[script stderr] "
@@ -94,6 +96,29 @@ class Shared(TypedDict):
     options: dict[str, Any]
 
 
+class Project(TypedDict):
+    """The caller's project: the folder of amldask.yaml, or else the working folder."""
+
+    #: Its paths on the caller's machine, the resolved one first.
+    places: list[str]
+    #: Its datastore path, which the job has as its last input and its last output.
+    mount: str | None
+    #: Where the caller's machine has a file share, and why a project that lies there is not mounted.
+    share: str
+    problem: str
+
+
+class Sharing(TypedDict):
+    """What a node can do with a folder of the caller's, as the probe has shown."""
+
+    #: The caller's paths that lead to the mount, and the mount's own. Empty if it is not used.
+    places: list[str]
+    mount: str
+    writable: bool
+    #: Why not for both reading and writing, where that was meant.
+    problem: str
+
+
 class Script(TypedDict):
     """What a standalone job runs. Paths are from its code folder."""
 
@@ -129,8 +154,11 @@ class Spec(TypedDict):
     #: How many nodes share this machine.
     share: int
     local: bool
-    #: The user's working folder. Local workers start there; elsewhere a write to that path would be lost.
+    #: The user's working folder, in which tasks start.
     directory: str | None
+    #: Jobs of earlier releases lack these two.
+    project: Project | None
+    working_folder: str
     archive: Archive | None
     shared: Shared | None
     gpu: bool | None
@@ -187,6 +215,7 @@ class Origin(TypedDict):
     rank: int
     nodes: int
     processes: int
+    sharing: Sharing
 
 
 class Use(TypedDict, total=False):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shlex
@@ -9,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Iterator  # noqa: UP035
 
+#: Lists, as JSON, the paths at which the caller's project is mounted. No root is linked in or above them.
+RESERVED = "AMLDASK_NODE_RESERVED"
 #: The longest first line of a script that every Linux reads whole, and the largest script that is rewritten.
 LONGEST_SHEBANG = 127
 LARGEST_SCRIPT = 2**20
@@ -23,10 +26,15 @@ def place(top: str, path: str) -> str:
 
 def link_roots(top: str, roots: list[str], unpacked: str) -> None:
     """`unpacked` holds the files that have just come, among which a root may be a zip file."""
+    reserved = [place + os.sep for place in json.loads(os.environ.get(RESERVED, "[]"))]
     for root in roots:
         with suppress(OSError):
             if not os.path.isfile(unpacked + root):
                 os.makedirs(top + root, exist_ok=True)
+            if any(
+                (root + os.sep).startswith(place) or place.startswith(root + os.sep) for place in reserved
+            ):
+                continue
             os.makedirs(os.path.dirname(root), exist_ok=True)
             os.symlink(top + root, root)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import multiprocessing
 import os
-import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -13,8 +12,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from . import imports, shared
+from .caller import Caller
 from .effects import Effects
-from .messages import LOST_WRITE, Origin, Spec
+from .folders import Folders
+from .messages import CALLERS_FOLDERS, Origin, Sharing, Spec
+from .rules import Rules
+from .watch import Watch
 
 #: Dask runs this as a preload. A worker that is no copy of the launcher first loads these modules.
 PRELOAD = """
@@ -24,8 +27,6 @@ def dask_setup(worker):
         exec(zlib.decompress(base64.b64decode(os.environ["AMLDASK_NODE_LAUNCHER"])), {"__name__": "worker"})
     sys.modules["amldask_node.worker"].set_up(worker, %r)
 """
-#: In a job's working folder: what Azure ML keeps or writes itself, and what is ours or Python's.
-NOT_LOST = re.compile(r"outputs|(user_|azureml-)?logs|__pycache__|(amldask-|\.).*|.*\.(py|so)")
 
 
 def set_up(worker: Any, origin: Origin) -> None:
@@ -35,24 +36,29 @@ def set_up(worker: Any, origin: Origin) -> None:
     worker.http_server.stop()  # Nothing may reach it, and it would hold a port outside the range.
     del worker.services["dashboard"]
     worker.startup_information["amldask"] = lambda _: origin
-    Effects(worker, _shared_folders(spec), [worker.local_directory])
+    Effects(worker, _shared_folders(spec, origin["sharing"]), [worker.local_directory])
     with suppress(OSError):  # Out of memory, lose a worker: losing the launcher fails the job.
         Path("/proc/self/oom_score_adj").write_text("500")
     multiprocessing.current_process().daemon = False  # So that tasks may start processes.
     fail_unreadable_tasks(worker)
     report_unreadable_results(worker)
     imports.name_missing_modules(sys.modules["distributed.worker"], "on the nodes")
-    if spec["local"]:
-        with suppress(OSError):
-            os.chdir(spec["directory"] or ".")
-    elif not spec["script"] or origin["rank"]:  # A standalone job's first node keeps what is written there.
-        worker.plugins["amldask-writes"] = Writes(worker, [os.getcwd(), *filter(None, [spec["directory"]])])
+    sharing = origin["sharing"]
+    is_callers_disk = spec["local"] or (spec["script"] and not origin["rank"])
+    os.environ[CALLERS_FOLDERS] = json.dumps(["/"] if is_callers_disk else sharing["places"])
+    if is_callers_disk:
+        Folders(worker, spec["directory"] or os.getcwd(), None).install()
+    else:
+        caller = Caller(worker.scheduler.address, worker.security)
+        Folders(
+            worker, spec["directory"] or "", Watch(Rules(spec, sharing, caller, worker.local_directory))
+        ).install()
 
 
-def _shared_folders(spec: Spec) -> list[str]:
+def _shared_folders(spec: Spec, sharing: Sharing) -> list[str]:
     """Local workers share the user's folder too."""
     place = json.loads(os.environ.get(shared.VARIABLE, "{}"))
-    own = spec["directory"] if spec["local"] else None
+    own = spec["directory"] if spec["local"] else sharing["mount"]
     mounts = [folder or name for name, folder in spec["outputs"].items()]
     return [folder for folder in (place.get("root"), own, *mounts) if folder and "://" not in folder]
 
@@ -121,67 +127,3 @@ def report_unreadable_results(worker: Any) -> None:
         return {"status": "OK", "data": data}
 
     module.get_data_from_worker = fetch
-
-
-class Writes:
-    """A worker plugin that notices new files in the node's working folder, and in one named as the user's.
-
-    Looking at the folders, and not at Python's calls, also finds what compiled libraries write.
-    """
-
-    def __init__(self, worker: Any, folders: list[str]) -> None:
-        self.worker = worker
-        self.stamps = {folder: _stamp(folder) for folder in folders}
-        self.seen = {path for folder in folders for path in _entries(folder)}
-
-    def transition(self, key: object, start: str, finish: str, **_: Any) -> None:
-        if start not in ("executing", "long-running"):
-            return
-        for folder, stamp in self.stamps.items():
-            if (now := _stamp(folder)) != stamp:
-                self.stamps[folder], new = now, sorted(_entries(folder) - self.seen)
-                self.seen.update(new)
-                if new:
-                    self.warn(new[0])
-
-    def warn(self, path: Path) -> None:
-        shown = path
-        with suppress(OSError):
-            while len(below := list(shown.iterdir())) == 1 and len(shown.parts) < len(path.parts) + 2:
-                shown = below[0]
-        self.worker.log_event(
-            "warn",
-            f"{LOST_WRITE} {str(shown)!r} on its node's own disk, which no other machine can read and which "
-            f"is lost when the node goes. Write under amldask.shared_path({path.name!r}) instead.",
-        )
-
-
-def _stamp(folder: str) -> int:
-    with suppress(OSError):
-        return os.stat(folder).st_mtime_ns
-    return 0
-
-
-def _entries(folder: str) -> set[Path]:
-    """Without modules and links, which `sync` and mounts put there."""
-    with suppress(OSError):
-        found = [path for path in Path(folder).iterdir() if not NOT_LOST.fullmatch(path.name)]
-        return {path for path in found if not path.is_symlink() and not (path / "__init__.py").exists()}
-    return set()
-
-
-def warn_once(scheduler: Any) -> None:
-    """Has a scheduler pass on only the first warning of a lost write since its latest client came."""
-    usual = scheduler.log_event
-    warned: set[str] = set()
-
-    def log_event(topic: Any, msg: Any) -> None:
-        if topic == "warn" and isinstance(msg, str) and msg.startswith(LOST_WRITE):
-            clients = {name for name in scheduler.clients if not name.startswith("Client-worker")}
-            if clients <= warned:
-                return
-            warned.clear()
-            warned.update(clients)
-        usual(topic, msg)
-
-    scheduler.log_event = log_event

@@ -19,6 +19,8 @@ FINAL_STATUSES = ("Completed", "Failed", "Canceled")
 ENDING_STATUSES = ("Finalizing", "CancelRequested")
 #: Two statuses of ours: the backend has not been asked, or could not be; it has no such job.
 UNKNOWN, ABSENT = "unknown", "absent"
+#: Ends the detail of a job that failed before any node ran its command.
+NO_LOG = "It left no log."
 
 
 class State(str, Enum):
@@ -76,6 +78,8 @@ class Job(Document):
     replaceable: bool = False
     #: The first of the lost jobs that it stands in for.
     replaces: str | None = None
+    #: Whether it asks Azure ML to mount the user's project.
+    mounts_project: bool = False
     #: Its pool's fallback compute, if it is on that.
     compute: str | None = None
     price: Price | None = None
@@ -110,6 +114,11 @@ class Job(Document):
 
     def is_in(self, pool: str) -> bool:
         return self.pool.lower() == pool.lower()
+
+    @property
+    def may_lack_its_mount(self) -> bool:
+        """Azure ML fails a job whose mount it refuses before the command starts, and so with no log."""
+        return self.mounts_project and self.reason == "failure" and not self.joined and NO_LOG in self.detail
 
     def hours(self, now: float) -> float:
         return (self.node_hours or 0) + self.nodes * max(now - (self.started or now), 0) / 3600

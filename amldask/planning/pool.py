@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from amldask.node.layout import Layout
-from amldask.planning.job import Job, Price
+from amldask.planning.job import NO_LOG, Job, Price
 from amldask.planning.policy import CRASH_LIMIT
 from amldask.settings.stored import Document, Stored
 
@@ -66,6 +66,8 @@ class Pool(Document):
     crashes: int = 0
     losses: int = 0
     last_fault: str = ""
+    #: First jobs that failed with the project's mount, and whose try without it has yet to succeed.
+    unmounted: list[str] = []
     #: The reason for the latest decision.
     decision: str = ""
 
@@ -110,6 +112,8 @@ class Pool(Document):
         """
         if self.asleep and job.reason == "idle":
             return
+        if job.may_lack_its_mount and self.spec and not self.ended:
+            return self._drop_mount(job)
         lost, failed = job.reason in ("failure", "eviction"), job.reason == "failure"
         if lost:
             self.last_fault = f"Job {job.name}: {job.detail}"
@@ -118,8 +122,22 @@ class Pool(Document):
         elif lost and (job.ended or 0) - (job.joined or job.ended or 0) < PROVEN:
             self.losses += 3 if failed else 1
         # A pool's first job that cannot start shows a mistake, which another try would only repeat.
-        mistake = failed and not (job.joined or job.replaces or self.waking)
+        mistake = failed and not job.joined and self._is_first(job)
+        if job.joined and job.lineage in self.unmounted:
+            self.unmounted = [lineage for lineage in self.unmounted if lineage != job.lineage]
         if not (lost and self.replace and job.replaceable) or mistake:
             self.add(-min(job.nodes, max(self.target.minimum - remaining, 0)))
         if self.adaptive and job.reason == "user":
             self.target = self.target._replace(minimum=max(self.target.minimum - job.nodes, 0))
+
+    def _is_first(self, job: Job) -> bool:
+        return job.lineage in self.unmounted or not (job.replaces or self.waking)
+
+    def _drop_mount(self, job: Job) -> None:
+        """The target stays, so the job is bought once more. No later job of the pool asks for the mount."""
+        spec = self.spec or {}
+        said = job.detail.removesuffix(NO_LOG).strip().rstrip(".")
+        problem = f"Azure ML failed a job with that mount ({said})"
+        self.spec = spec | {"project": spec["project"] | {"mount": None, "problem": problem}}
+        if self._is_first(job):
+            self.unmounted = [*self.unmounted, job.lineage]

@@ -41,6 +41,7 @@ def set_up_logging(path: Path, launch: process.Launch) -> None:
     log.setLevel(logging.DEBUG if launch.debug else logging.INFO)
     log.propagate = False
     logging.raiseExceptions = False  # A full disk.
+    logging.getLogger("distributed.worker").addFilter(lambda entry: "amldask_look" not in str(entry.args))
     logging.getLogger("distributed.comm.tcp").addFilter(
         lambda entry: "before handshake" not in str(entry.msg)
     )

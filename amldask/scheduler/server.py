@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Collection, Coroutine, Iterable
+from contextlib import suppress
 from typing import Any
 
 from distributed.core import Status
@@ -14,7 +16,7 @@ from distributed.scheduler import Scheduler, TaskState, WorkerState
 from amldask.control.protocol import PROTOCOL, About
 from amldask.errors import printable
 from amldask.jobs.describe import PYTHON
-from amldask.node.messages import Origin
+from amldask.node.messages import FOLDER_ANNOTATION, Origin
 from amldask.planning.job import Job, Reason, State
 from amldask.scheduler import dask_internals
 from amldask.scheduler.keeper import Keeper
@@ -175,6 +177,16 @@ class SessionScheduler(Scheduler):
         waiting = (w for w in self.workers.values() if w.status is Status.init)
         ready = [worker for worker in waiting if worker in self.early or self.set_up.is_repeating(worker)]
         return ready + [worker for worker in self.workers.values() if worker.status is not Status.init]
+
+    async def update_graph(self, folder: str = "", **graph: Any) -> None:  # type: ignore[override]
+        """Tasks start in their client's working folder. So does reading the graph, which may open files."""
+        parent = self.tasks.get(graph.get("submitting_task"))  # type: ignore[arg-type]
+        folder = folder or (parent and (parent.annotations or {}).get(FOLDER_ANNOTATION)) or ""
+        if folder and self.session.directories() != {folder}:
+            graph["annotations"] = {**(graph.get("annotations") or {}), FOLDER_ANNOTATION: folder}
+        with suppress(OSError):
+            os.chdir(folder or min(filter(None, self.session.directories()), default=os.sep))
+        await super().update_graph(**graph)
 
     def _create_taskstate_from_graph(self, **graph: Any) -> Any:  # type: ignore[override]
         self.outdated.check(graph["dsk"], graph["keys"], graph["client"])

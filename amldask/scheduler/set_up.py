@@ -37,6 +37,8 @@ class Call:
     #: The pickled function, args and kwargs.
     message: dict[str, bytes]
     seconds: float
+    #: The client's working folder, where that is not the pools'.
+    folder: str
     made: float = field(default_factory=time.time)
     #: Why no other worker is given it: it ended or froze one.
     fatal: str = ""
@@ -112,7 +114,9 @@ class SetUp(SchedulerPlugin):
             succeeded = all(isinstance(reply, dict) and reply["status"] == "OK" for reply in replies.values())
             if all_workers and succeeded and self.state.limits.repeat_run:
                 fields = {name: message[name] for name in ("function", "args", "kwargs")}
-                await self._remember(Call(fields, time.monotonic() - began), workers, replies)
+                await self._remember(
+                    Call(fields, time.monotonic() - began, message.get("folder", "")), workers, replies
+                )
             return replies
         finally:
             self._awaited -= 1
@@ -194,7 +198,8 @@ class SetUp(SchedulerPlugin):
         """Returns the error, if there is one."""
         seconds, began = REPEAT_TIME + 10 * call.seconds, time.monotonic()
         node = self.state.node_of.get(worker.address)
-        reply = await dask_internals.run_on(self.scheduler, worker, call.message, seconds)
+        message = {**call.message, "folder": call.folder} if call.folder and node else call.message
+        reply = await dask_internals.run_on(self.scheduler, worker, message, seconds)
         if reply["status"] == "OK":
             return ""
         if reply["status"] == "silent" and time.monotonic() - began >= seconds:

@@ -201,13 +201,19 @@ class Sleep:
             self.scheduler.scattering -= 1
             self.state.active_at = time.time()
 
-    async def _broadcast(self, msg: dict[str, Any], **request: Any) -> Any:
+    async def _broadcast(self, msg: dict[str, Any], folder: str = "", **request: Any) -> Any:
         """With no worker Dask would answer a `client.run` at once, with nothing done."""
         scheduler = self.scheduler
         broadcast = partial(scheduler.broadcast, msg=msg, **request)
         is_run = msg.get("op") == "run" and request.get("on_error") == "return_pickle"
         if not is_run or request.get("nanny"):
             return await broadcast()
+        if (
+            folder
+            and self.state.directories() != {folder}
+            and scheduler.workers.keys() <= self.state.node_of.keys()
+        ):
+            msg["folder"] = folder  # Only our own workers would understand it.
         all_workers = request.get("workers") is None
         if all_workers and self._is_coming():
             self._runs += 1

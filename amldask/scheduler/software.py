@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import json
+import os
 import site
 import sys
 import time
@@ -14,8 +16,8 @@ from typing import Any
 from amldask.control.protocol import CodeRequest, StagedLayer
 from amldask.environment import here, own
 from amldask.errors import AmlDaskError
-from amldask.node import code, imports, shared, worker
-from amldask.node.messages import Layer
+from amldask.node import code, imports, shared
+from amldask.node.messages import CALLERS_FOLDERS, Layer
 from amldask.planning.pool import Pool
 from amldask.planning.words import count, some
 from amldask.scheduler.server import SessionScheduler
@@ -35,7 +37,7 @@ class Software:
         for operation in (self.layers, self.layer):
             scheduler.handlers[f"amldask_{operation.__name__}"] = operation
         imports.name_missing_modules(sys.modules["distributed.scheduler"], "in the scheduler's process")
-        worker.warn_once(scheduler)
+        os.environ[CALLERS_FOLDERS] = json.dumps([os.sep])
         for pool in self.state.pools.values():
             self.take(pool)
 

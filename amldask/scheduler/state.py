@@ -93,6 +93,12 @@ class SessionState:
     def jobs_of(self, pool: Pool) -> list[Job]:
         return [job for job in self.jobs.values() if self.pool_of(job) is pool]
 
+    def directories(self) -> set[str | None]:
+        """Where each pool's tasks start if their client names no folder. None is for a guest job."""
+        known = {(pool.spec or {}).get("directory") for pool in self.pools.values()}
+        guests = any(not self.jobs[name].replaceable for name in self.nodes)
+        return known | {None} if guests else known
+
     def is_waking(self, job: Job) -> bool:
         return bool((pool := self.pool_of(job)) and pool.waking)
 
@@ -117,7 +123,13 @@ class SessionState:
         nodes = self.nodes_of(job)
         empty = [n for n in nodes if n.had_workers and not n.workers and (n.empty or n.silent)]
         serving = [node for node in nodes if node not in empty]
+        origins = (worker.extra["amldask"] for node in nodes for worker in node.workers)
+        sharings = [origin["sharing"] for origin in origins if "sharing" in origin]
+        worst = min(sharings, key=lambda sharing: (sharing["writable"], bool(sharing["mount"])), default=None)
         return Workers(
+            folder=worst
+            and ("read and write" if worst["writable"] else "read" if worst["mount"] else "none"),
+            folder_problem=worst["problem"] if worst else "",
             count=sum(len(node.workers) for node in nodes),
             nodes=sum(bool(node.workers) for node in nodes),
             processes=next((node.layout.processes for node in nodes), None),

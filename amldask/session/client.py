@@ -6,11 +6,13 @@ It overrides private methods of Dask's, which `tests/test_dask_internals.py` hol
 from __future__ import annotations
 
 import asyncio
+import os
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection
 from functools import cache, partial, wraps
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from dask._task_spec import convert_legacy_graph
@@ -121,7 +123,13 @@ class SessionClient(Client):
             self._refuse_outdated(expr, keys)
         return super()._graph_to_futures(expr, keys, *arguments, **options)
 
-    _run = _after_code(Client._run)
+    @_after_code
+    async def _run(self, function: Any, /, *arguments: Any, **options: Any) -> Any:
+        """Dask's own, with this process's working folder added to the one request that it makes."""
+        folder = {"folder": _working_folder()} if self._sender.is_ours else {}
+        scheduler = SimpleNamespace(broadcast=partial(self.scheduler.broadcast, **folder))  # type: ignore[union-attr]
+        return await Client._run(SimpleNamespace(scheduler=scheduler), function, *arguments, **options)  # type: ignore[arg-type]
+
     _run_on_scheduler = _after_code(Client._run_on_scheduler)
     _scatter = _after_code(Client._scatter)
     _retry = _after_code(Client._retry)
@@ -155,6 +163,8 @@ class SessionClient(Client):
             self._sender.connected(self)
 
     def _send_to_scheduler(self, msg: dict[str, Any]) -> None:
+        if msg["op"] == "update-graph" and self._sender.is_ours:
+            msg.setdefault("folder", _working_folder())
         if not (self._forwarding and self.status == "running"):
             super()._send_to_scheduler(msg)
         elif self.asynchronous:
@@ -186,6 +196,13 @@ class SessionClient(Client):
         except Exception as error:
             return error
         return None
+
+
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:  # It has been deleted.
+        return ""
 
 
 def adopt(client: Client) -> None:

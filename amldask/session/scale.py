@@ -26,7 +26,7 @@ from amldask.planning.decide import Decision
 from amldask.planning.job import State
 from amldask.planning.pool import Fallback, Pool
 from amldask.planning.words import kept_until, setting
-from amldask.session import Say, copying, once_each, start, step, sync, undo
+from amldask.session import Say, copying, once_each, project, start, step, sync, undo
 from amldask.session.lookup import Lookup
 from amldask.session.session import Session
 from amldask.session.sizing import Sizing
@@ -218,6 +218,11 @@ class Scaling:
         if settings.environment == software.HERE and not sizing.local:
             self._contents  # noqa: B018  It raises for an environment that cannot be copied.
         spec = replace(spec, shared=self._shared, directory=os.getcwd())
+        if not sizing.local:
+            can_retry = not self.on_top and own.own
+            spec = replace(
+                spec, project=project.described(settings.with_origin(self.settings.origin), can_retry)
+            )
         return replace(spec, scheduler_id=own.id, key_url=own.key_url, share=share)
 
     def _with_copy(self, spec: JobSpec) -> JobSpec:

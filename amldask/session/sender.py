@@ -25,6 +25,8 @@ class Sender:
     def __init__(self) -> None:
         #: The client's futures that old code has made, each with the state that Dask had for it then.
         self.outdated: dict[Any, Any] = {}
+        #: Whether the scheduler is a session's, and of this version.
+        self.is_ours = False
         #: The code as it was last seen, and as the nodes have it. None where the session must be asked.
         self._seen = LoadedCode()
         self._current: LoadedCode | None = None
@@ -49,8 +51,10 @@ class Sender:
 
     def connected(self, client: Any) -> None:
         self._current = self._sent = None
+        about = client._scheduler_identity.get("amldask") or {}
+        self.is_ours = about.get("protocol", 0) >= CODE_PROTOCOL
         SCANNER.read_again()
-        if _is_ours(client):
+        if self.is_ours:
             client._send_to_scheduler_safe({"op": "amldask-hello", "process": _process()})
 
     def hear(self, client: Any, version: int, digest: str, names: list[str], synced: bool) -> None:
@@ -73,7 +77,7 @@ class Sender:
                 return
             heard, sent = self._heard, self._sent or {}
             changed = [bundle for name, bundle in now.bundles.items() if sent.get(name) is not bundle]
-            if _is_ours(client):
+            if self.is_ours:
                 await self._send_to_session(client, now, changed)
             elif changed:
                 await plain_code.send(client.scheduler, changed)
@@ -104,11 +108,6 @@ class Sender:
         reply: CodeReply = await client.scheduler.amldask_code(request=request)
         if reply.get("refusal"):
             raise AmlDaskError(reply["refusal"])
-
-
-def _is_ours(client: Any) -> bool:
-    about = client._scheduler_identity.get("amldask") or {}
-    return bool(about.get("protocol", 0) >= CODE_PROTOCOL)
 
 
 def _process() -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from amldask.control import process
 from amldask.control.dashboard import dashboard_link, tunnel_command
+from amldask.control.protocol import Workers
 from amldask.errors import BackendError
 from amldask.planning.job import ABSENT, ENDING_STATUSES, UNKNOWN, Job, State
 from amldask.planning.pool import Pool
@@ -114,6 +115,7 @@ def _pool(session: Session, pool: Pool, jobs: Sequence[Job], asked_azure: bool) 
         "min_nodes": pool.target.minimum if pool.adaptive else None,
         "max_nodes": pool.target.maximum if pool.adaptive else None,
         "decision": pool.decision or None,
+        "working_folder": _working_folder([snapshot.workers_of(job) for job in jobs]),
         "age": round(now - min((job.submitted for job in jobs), default=now)),
         "node_hours": round(hours, 4),
         "cost": price
@@ -124,6 +126,14 @@ def _pool(session: Session, pool: Pool, jobs: Sequence[Job], asked_azure: bool) 
         "next_limit": nearest and {"limit": nearest, "seconds": round(limits[nearest])},
         "jobs": [{"name": j.name, "status": j.status, "nodes": j.nodes, "link": j.link} for j in jobs],
     }
+
+
+def _working_folder(jobs: Sequence[Workers]) -> dict[str, str | None] | None:
+    """What the worst placed node can do with the caller's folder. None until a node has said."""
+    for access in ("none", "read", "read and write"):
+        for workers in [workers for workers in jobs if workers.folder == access]:
+            return {"access": access, "problem": workers.folder_problem or None}
+    return None
 
 
 def _state(session: Session, job: Job, asked_azure: bool) -> str:

@@ -56,6 +56,9 @@ class Watcher:
             workers = session.snapshot.workers_of(job)
             if workers.warning:
                 self.say(f"Warning: {workers.warning}")
+            if workers.folder_problem:
+                can = "only read" if workers.folder == "read" else "not use"
+                self.say(f"Warning: tasks can {can} your folder on the file share: {workers.folder_problem}.")
             if workers.empty and workers.ready:
                 self.say(
                     f"Warning: job {job.name} has {count(len(workers.empty), 'node')} with no workers left."
@@ -211,8 +214,12 @@ def wait_for_workers(
         wake(session, timeout)
         for job in [job for job in session.jobs.values() if job.reason == "failure" and job.name not in seen]:
             seen.add(job.name)
+            if job.may_lack_its_mount:
+                continue
             if not (
-                job.joined or job.replaces or any(pool.adaptive and job.is_in(pool.name) for pool in pools)
+                job.joined
+                or (job.replaces and not any(job.lineage in pool.unmounted for pool in pools))
+                or any(pool.adaptive and job.is_in(pool.name) for pool in pools)
             ):
                 raise AmlDaskError(watcher.why_not(job.pool))
         for obstacle in filter(None, (pool.given_up for pool in pools)):

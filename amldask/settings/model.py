@@ -97,6 +97,9 @@ class NodeSettings(Model):
     local_directory: Text | None = key(
         None, "Where nodes spill data (default: a local disk that is writable)."
     )
+    working_folder: Annotated[Literal["auto", "scratch"], Word] = key(
+        "auto", "With scratch, tasks may write in a folder that is lost with their node (default: auto)."
+    )
 
 
 class PoolSettings(NodeSettings):

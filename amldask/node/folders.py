@@ -1,0 +1,83 @@
+"""Starts each task in the working folder of the client that submitted it, and has `watch.py` check it."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from contextlib import suppress
+from functools import partial
+from typing import Any, Callable  # noqa: UP035
+
+from .messages import FOLDER_ANNOTATION
+from .watch import Watch
+
+
+class Folders:
+    """A process has one working folder, so it changes only while no task runs in another."""
+
+    def __init__(self, worker: Any, usual: str, watch: Watch | None) -> None:
+        """`usual` is the folder from which the pool was started. Local workers need no watch."""
+        self.worker, self.usual, self.watch = worker, usual, watch
+        self._lock = threading.Lock()
+        self._folder: str | None = None
+        #: The tasks that run in it.
+        self._running = 0
+        self._enter(usual)
+        self._leave()
+
+    def install(self) -> None:
+        module: Any = sys.modules["distributed.worker"]
+        run_task, self._run_call = module._run_task_simple, self.worker.handlers["run"]
+        module._run_task_simple = lambda task, *more: run_task(partial(self._run_task, task), *more)
+        self.worker.handlers["run"] = self._run
+        self.worker.amldask_checked = self.watch and self.watch.run  # For DaskManager's items.
+        if self.watch:
+            self.watch.install()
+
+    def _run_task(self, task: Callable[..., Any], data: Any) -> Any:
+        state = self.worker.state.tasks.get(task.key)  # type: ignore[attr-defined]
+        folder = (state and state.annotations and state.annotations.get(FOLDER_ANNOTATION)) or self.usual
+        entered = self._enter(folder)
+        try:
+            return self.watch.run(task, data) if self.watch else task(data)
+        finally:
+            self._leave(entered)
+
+    async def _run(self, comm: Any, folder: str = "", **call: Any) -> Any:
+        """A `client.run`."""
+        from distributed.core import error_message
+
+        entered = self._enter(folder or self.usual)
+        use = self.watch and self.watch.begin()
+        try:
+            reply = await self._run_call(comm, **call)
+        finally:
+            failure = self.watch and use and self.watch.end(use)
+            self._leave(entered)
+        return error_message(RuntimeError(failure)) if failure else reply
+
+    def _enter(self, folder: str) -> bool:
+        """Returns whether the process is in that folder."""
+        with self._lock:
+            if folder != self._folder and not self._running:
+                self._folder = folder
+                with suppress(OSError):
+                    os.chdir(self.watch.prepare(folder) if self.watch else folder)
+            if folder == self._folder:
+                self._running += 1
+                return True
+        if self.watch:
+            self.watch.prepare(folder)
+            self.watch.refuse_relative_paths(
+                f"A task from a client in {folder} used a relative path, while its worker ran tasks from "
+                f"a client in {self._folder}. Use absolute paths, or give each client a session of its own."
+            )
+        return False
+
+    def _leave(self, entered: bool = True) -> None:
+        if entered:
+            with self._lock:
+                self._running -= 1
+        elif self.watch:
+            self.watch.refuse_relative_paths("")
