@@ -1,6 +1,7 @@
 """Tasks use the caller's folder as one process would, on the file share, or fail with the fix."""
 
 import glob
+import inspect
 import os
 import subprocess
 import sys
@@ -73,9 +74,6 @@ def share(azure, tmp_path, monkeypatch):
     """The test works in a project on the share, which is a link as on a ComputeInstance."""
     (project := tmp_path / "mounts/code/Users/ada/rain").mkdir(parents=True)
     (Path.home() / "cloudfiles").symlink_to(tmp_path / "mounts")
-    (tmp_path / "stores").mkdir()
-    (tmp_path / "stores/workspaceworkingdirectory").symlink_to(tmp_path / "mounts/code")
-    azure.datastore_folders = tmp_path / "stores"
     monkeypatch.chdir(project)
     return project
 
@@ -141,6 +139,7 @@ def test_off_the_share_no_task_misses_or_loses_a_file_in_silence(azure, task, tm
 
         import matplotlib
 
+        assert inspect.stack() and Path(here, "data/a.csv").resolve() and os.path.isdir(here)
         with tempfile.TemporaryDirectory() as folder:
             os.makedirs(f"{folder}/data/deep")
             Path(folder, "data/deep/x").write_text("")

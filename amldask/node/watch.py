@@ -99,8 +99,10 @@ class Watch:
         start = rules.start_of(folder)
         with self._unchecked(), self._looking:
             if start != folder:
-                self.strays.expect(start)
-                os.makedirs(start, exist_ok=True)
+                for made in (start, folder):  # Libraries look at the folder of a function's file.
+                    self.strays.expect(made or os.sep)
+                    with suppress(OSError):
+                        os.makedirs(made, exist_ok=True)
             for watched in [] if rules.is_scratch else [start, *rules.folders]:
                 if watched and (place := rules.place(watched)) and not place.is_shared:
                     self.strays.watch(watched)
@@ -184,7 +186,8 @@ class Watch:
             try:
                 return usual(path, **options)
             except FileNotFoundError:
-                if options.get("dir_fd") is None:
+                only_a_name = sys._getframe(1).f_code.co_name in ("realpath", "_joinrealpath")
+                if options.get("dir_fd") is None and not only_a_name:
                     check("read", os.fsdecode(path), "stat")
                 raise
 
