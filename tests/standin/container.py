@@ -32,7 +32,15 @@ def bind(source, target, writable):
         )
 
 
-def enter(root, folder, binds, hidden, shared_memory):
+def mount_served(device, target, writable):
+    """Mounts a FUSE device. Only its server may keep it open, so that the server's end is the mount's."""
+    os.makedirs(target, exist_ok=True)
+    options = f"fd={device},rootmode=40000,user_id=0,group_id=0,allow_other"
+    call("mount", "datastore", target, "fuse", 0 if writable else READ_ONLY, options)
+    os.close(device)
+
+
+def enter(root, folder, binds, served, hidden, shared_memory):
     user, group = os.geteuid(), os.getegid()
     call("unshare", CLONE_NEWNS | (CLONE_NEWUSER if user else 0))
     if user:
@@ -47,6 +55,8 @@ def enter(root, folder, binds, hidden, shared_memory):
     call("mount", "tmpfs", root + "/dev/shm", "tmpfs", 0, f"size={shared_memory}")
     for source, target, writable in binds:
         bind(source, root + target, writable)
+    for device, target, writable in served:
+        mount_served(device, root + target, writable)
     for path in filter(os.path.isdir, (root + each for each in hidden)):
         call("mount", "tmpfs", path, "tmpfs", READ_ONLY, None)
     os.chroot(root)

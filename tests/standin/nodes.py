@@ -9,6 +9,7 @@ import site
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from tests import guard
@@ -16,9 +17,10 @@ from tests.standin import container, storage
 from tests.standin.server import GROUP, SUBSCRIPTION, WORKSPACE
 
 
-def contained(root, folder="/", binds=(), shared_memory="2g"):
+def contained(root, folder="/", binds=(), shared_memory="2g", served=()):
     """The words that run a command with `root` as its disk. It sees none of this Python's packages."""
     plan = {"root": root, "folder": folder, "binds": binds, "shared_memory": shared_memory}
+    plan["served"] = served
     plan["hidden"] = site.getsitepackages([sys.base_prefix])
     return [sys.executable, "-I", "-S", container.__file__, json.dumps(plan, default=str)]
 
@@ -30,10 +32,23 @@ def disks_allowed():
         return subprocess.run([*contained(root), "/bin/true"], stderr=subprocess.DEVNULL).returncode == 0
 
 
+@functools.cache
+def fuse_allowed():
+    """Whether nodes may have FUSE mounts. If not, every mount is a bind, with no cache and no fault."""
+    if not disks_allowed() or not os.access("/dev/fuse", os.R_OK | os.W_OK):
+        return False
+    with suppress(OSError), open("/dev/fuse", "r+b", 0) as device, tempfile.TemporaryDirectory() as root:
+        command = [*contained(root, served=[(device.fileno(), "/mount", True)]), "/bin/true"]
+        return subprocess.run(command, pass_fds=[device.fileno()], stderr=subprocess.DEVNULL).returncode == 0
+    return False
+
+
 class Disk:
-    def __init__(self, parent, rank):
+    def __init__(self, parent, rank, mounts):
         self.root = Path(tempfile.mkdtemp(prefix=f"node-{rank}-", dir=parent))
+        self.mounts = mounts
         self.binds = []
+        self.served = []
 
     def make(self, place):
         """A new folder: as this process sees it, and as the node does."""
@@ -45,9 +60,26 @@ class Disk:
         self.binds.append((source, place or source, writable))
         return str(place if place and disks_allowed() else source)
 
+    def mount(self, source, place, writable=False):
+        """As `show`, for a datastore's folder, with the job's cache and faults."""
+        if not (source.is_dir() and self.mounts.differ_from_bind(writable) and fuse_allowed()):
+            return self.show(source, place, writable)
+        self.served.append((self.mounts.serve(source, self.root.parent), place, writable))
+        return place
+
 
 def start_node(job, rank, image, log):
-    azure, definition, disk = job.azure, job.definition, Disk(job.folder, rank)
+    disk = Disk(job.folder, rank, job.mounts)
+    try:
+        return start_on(disk, job, rank, image, log)
+    finally:
+        for device, _, _ in disk.served:
+            os.close(device)
+
+
+def start_on(disk, job, rank, image, log):
+    azure = job.azure
+    definition = job.definition
     capsule = f"/mnt/azureml/cr/j/{job.name}"
     work, working_folder = disk.make(f"{capsule}/exe/wd")
     if definition.get("codeId"):
@@ -58,7 +90,7 @@ def start_node(job, rank, image, log):
     }
 
     inputs |= {
-        f"outputs.{name}": disk.show(
+        f"outputs.{name}": disk.mount(
             storage.output_folder(
                 azure, given.get("uri") or f"/datastores/{storage.DATASTORE}/paths/{job.name}/{name}"
             ),
@@ -81,10 +113,13 @@ def start_node(job, rank, image, log):
     command = ["/bin/bash", "-c", evaluated(definition["command"])]
     if disks_allowed():
         shared_memory = definition["resources"].get("shmSize") or "2g"
-        command = contained(disk.root, working_folder, disk.binds, shared_memory) + command
+        command = contained(disk.root, working_folder, disk.binds, shared_memory, disk.served) + command
     command = (azure.machines[rank][1] if azure.machines else []) + command
     streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-    return subprocess.Popen(command, env=variables, cwd=work, start_new_session=True, **streams)
+    devices = [device for device, _, _ in disk.served]
+    return subprocess.Popen(
+        command, env=variables, cwd=work, start_new_session=True, pass_fds=devices, **streams
+    )
 
 
 def give_input(azure, disk, given, place):
@@ -93,7 +128,7 @@ def give_input(azure, disk, given, place):
     source = storage.locate(azure, given["uri"])
     name = f"/{source.name}" if source.is_file() else ""
     if given.get("mode") != "Download":
-        return disk.show(source, place + name)
+        return disk.mount(source, place + name)
     outside, inside = disk.make(place)
     shutil.copy(source, outside) if name else shutil.copytree(source, outside, dirs_exist_ok=True)
     return inside + name

@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 
 from tests.standin.images import BuildFailed, image_for, node_python
+from tests.standin.mounts import MountRefused, Mounts
 from tests.standin.nodes import start_node
 from tests.standin.workspace import size_of
 
@@ -26,6 +27,7 @@ class Job:
         self.creator, self.started, self.ended = "somebody", None, None
         self.nodes, self.lacks_quota = [], False
         self.folder = azure.folder / "jobs" / name
+        self.mounts = Mounts(azure, definition)
         self._thread = None
         self._stopped = self._evicted = self._restart = False
         self._told = threading.Event()
@@ -98,6 +100,7 @@ class Job:
             self._thread.join()
 
     def _run(self, idle):
+        outcome = None
         try:
             outcome = self._attempt(idle)
             while outcome == "restart":
@@ -105,7 +108,7 @@ class Job:
                 self._evicted = False
                 outcome = self._attempt(idle)
         finally:
-            self._kill()
+            self._kill(flush=outcome in ("Completed", "Failed") and not self._evicted)
         self._set("Finalizing")
         time.sleep(0 if self._stopped or outcome == "Canceled" else 0.1)
         with self.azure.lock:
@@ -132,9 +135,10 @@ class Job:
                 return "Canceled"
             self._pause()
         try:
+            self.mounts.check()
             if not idle:
                 self._start_nodes(image)
-        except FileNotFoundError as error:  # Of an input, which is mounted only once the nodes are there.
+        except (FileNotFoundError, MountRefused) as error:  # Data is mounted only once the nodes are there.
             self.error = str(error)
             return "Failed"
         while not self._cancelled():
@@ -200,6 +204,7 @@ class Job:
             self.lacks_quota = self.count * cores > limit - used
             if self.lacks_quota:  # Only the cluster's `errors` say so.
                 return False
+            self.mounts = Mounts(self.azure, self.definition)
             self.status, self.started = "Running", self.started or time.time()
             return True
 
@@ -216,11 +221,14 @@ class Job:
             with open(self.folder / name, "ab") as log:
                 self.nodes = [*self.nodes, start_node(self, rank, image, log)]
 
-    def _kill(self):
-        """As when a container is removed: no signal that can be caught."""
+    def _kill(self, flush=False):
+        """As when a container is removed: no signal that can be caught. `flush` unmounts in good order."""
+        if not flush:
+            self.mounts.freeze()
         for node in self.nodes:
             with suppress(ProcessLookupError):
                 os.killpg(node.pid, signal.SIGKILL)
+        self.mounts.end(flush)
         for node in self.nodes:
             node.wait()
 

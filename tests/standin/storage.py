@@ -1,4 +1,4 @@
-"""The workspace's storage account, its datastore and code versions: what the SDK uploads to at submit."""
+"""The workspace's storage account, its datastores and code versions: what the SDK uploads to at submit."""
 
 import re
 from email.utils import formatdate
@@ -10,6 +10,7 @@ from tests.standin import resources
 from tests.standin.server import WORKSPACE_ID, Refusal, route, setup
 
 DATASTORE, SIGNATURE = "workspaceblobstore", "stand-in-signature"
+SHARE = "workspaceworkingdirectory"
 SAS = f"sv=2024-05-04&sig={SIGNATURE}"
 CODES = WORKSPACE_ID + "/codes/([^/]+)/versions"
 BLOB = r"/account(?:\.blob\.storage\.test)?/([\w-]+/.+)"
@@ -28,15 +29,31 @@ def storage(azure):
     azure.codes, azure.blob_metadata, azure.blocks = {}, {}, {}
 
 
+def share_folder():
+    """The workspace's file share. It is the user's own folder, so nothing here may ever clean it up."""
+    return (Path.home() / "cloudfiles" / "code").resolve()
+
+
+def datastore_of(azure, uri):
+    found = re.search(r"/datastores/([^/]+)/paths/", uri)
+    return found and found[1]
+
+
+def not_found(uri):
+    return f"ScriptExecution.StreamAccess.NotFound: The stream {uri} was not found."
+
+
 def locate(azure, uri):
     """The file or folder behind a job's input."""
     stored = re.search(r"/datastores/([^/]+)/paths/(.*)", uri)
     roots = [azure.storage, azure.datastore_folders] if stored else []
     places = [root / stored[1] / unquote(stored[2]).lstrip("/") for root in roots if root]
+    if stored and stored[1] == SHARE:
+        places = [share_folder() / unquote(stored[2]).lstrip("/")]
     for path in filter(None, [azure.datastores.get(uri), *places]):
         if Path(path).exists():
             return Path(path).absolute()
-    raise FileNotFoundError(f"ScriptExecution.StreamAccess.NotFound: The stream {uri} was not found.")
+    raise FileNotFoundError(not_found(uri))
 
 
 def output_folder(azure, uri):
@@ -66,6 +83,14 @@ def datastore(azure, request, name):
     fields = {"datastoreType": "AzureBlob", "accountName": azure.url.removeprefix("https://") + "/account"}
     fields |= {"containerName": name, "isDefault": True, "protocol": "https", "endpoint": "storage.test"}
     fields["credentials"] = {"credentialsType": "None" if azure.identity_datastore else "AccountKey"}
+    return {"id": f"{WORKSPACE_ID}/datastores/{name}", "name": name, "properties": fields}
+
+
+@route("GET", f"{WORKSPACE_ID}/datastores/({SHARE})")
+def file_datastore(azure, request, name):
+    fields = {"datastoreType": "AzureFile", "accountName": "account", "isDefault": False}
+    fields |= {"fileShareName": "code-391ff5ac-6576-460f-ba4d-7e03433c68b6", "protocol": "https"}
+    fields |= {"endpoint": "storage.test", "credentials": {"credentialsType": "AccountKey"}}
     return {"id": f"{WORKSPACE_ID}/datastores/{name}", "name": name, "properties": fields}
 
 
