@@ -20,6 +20,7 @@ from amldask import AmlDaskError, connect
 from amldask.backends.azure.access import Access, explained
 from amldask.backends.azure.arm import Arm
 from amldask.backends.azure.compute import read_compute, read_instance
+from amldask.node.probe import STEPS
 from amldask.settings import load_settings
 from amldask.settings.workspace import resolve_workspace
 
@@ -82,7 +83,15 @@ class Trial:
         return [self.reads_compute, self.sizes, self.prices, self.quota, self.instance, self.starts]
 
     def with_nodes(self):
-        checks = [self.variables, self.network, self.identity, self.shared_memory, self.scratch, self.logs]
+        checks = [
+            self.variables,
+            self.network,
+            self.identity,
+            self.shared_memory,
+            self.scratch,
+            self.share,
+            self.logs,
+        ]
         return [*checks, self.errors, self.flights, self.second_node_exits, self.first_node_exits]
 
     def reads_compute(self):
@@ -165,6 +174,18 @@ class Trial:
     def scratch(self):
         """Room to spill"""
         return None, f"{min(self.seen('scratch')) / 2**30:.0f} GiB"
+
+    def share(self):
+        """Nodes mount this folder of the file share, and each side sees the other's changes at once"""
+        (session,) = amldask("status")["sessions"]
+        folder = session["pools"][0]["working_folder"]
+        if folder["access"] == "none" and not folder["problem"]:
+            return None, "run this from a folder under ~/cloudfiles/code/Users"
+        print(folder["problem"] or "The probe passed.", file=sys.stderr)  # It may name the workspace.
+        step = next((step for step in STEPS if step in (folder["problem"] or "")), None)
+        return not folder["problem"], f"tasks can use it for: {folder['access']}" + (
+            f"; not seen: {step}" if step else ""
+        )
 
     def logs(self):
         """A running node's log can be read"""

@@ -13,8 +13,9 @@ from distributed import Client
 
 from amldask import DaskManager, connect
 from tests.needs import need
-from tests.standin.nodes import disks_allowed
+from tests.standin.nodes import disks_allowed, fuse_allowed
 from tests.support import session_status, write
+from tests.test_here import Environment
 
 SMALL = ("--nworkers", 1, "--nthreads", 2)
 PACKAGES = ("--pip", "joblib")
@@ -139,7 +140,7 @@ def test_off_the_share_no_task_misses_or_loses_a_file_in_silence(azure, task, tm
 
         import matplotlib
 
-        assert inspect.stack() and Path(here, "data/a.csv").resolve() and os.path.isdir(here)
+        inspect.stack(), Path(here, "data/a.csv").resolve(), os.stat(here)
         with tempfile.TemporaryDirectory() as folder:
             os.makedirs(f"{folder}/data/deep")
             Path(folder, "data/deep/x").write_text("")
@@ -244,3 +245,95 @@ def test_the_project_is_at_both_its_paths_and_tasks_start_in_their_clients_folde
     os.chdir(share.parent.parent)
     assert "Users/ hold everybody's files" in task("pool-up", "--pool", "big", *SMALL).stderr
     assert [bool(job.definition.get("outputs")) for job in azure.jobs.values()] == [True, False]
+
+
+def exchange(client):
+    """Each side reads what the other has just written, again and again. Returns the first error."""
+    import pyarrow
+
+    def copy(compiled):
+        text = Path("in.txt").read_text() + "".join(sorted(glob.glob("extra-*")))
+        with pyarrow.OSFile("out.bin", "w") if compiled else open("out.bin", "wb") as file:
+            file.write(text.encode() * (1 if compiled else 2**20))
+
+    errors = []
+    for number, compiled in enumerate((False, True, False)):
+        write("in.txt", f"{number}...."), write(f"extra-{number}", "")
+        right = (Path("in.txt").read_text() + "".join(sorted(glob.glob("extra-*")))).encode()
+        if error := client.submit(copy, compiled, pure=False).exception(timeout=120):
+            assert "shared_path" in str(error)
+            errors.append(str(error))
+        else:
+            assert Path("out.bin").read_bytes() == right * (1 if compiled else 2**20)
+    return errors
+
+
+def test_no_imperfect_mount_gives_a_wrong_answer(share, azure, task):
+    need(fuse_allowed(), "this user may not mount a file system")
+    faults = {
+        "mount_large_write_delay": (0.5, "read and write", ""),
+        "mount_write_delay": (0.5, "read", "does not see at once, from a node, a new file"),
+        "mount_refuses_renames": (True, "read", "a rename, which was refused"),
+        "mount_caches_missing": (True, "none", "a name that was missing a moment ago"),
+    }
+    for fault, (value, access, problem) in faults.items():
+        usual = getattr(azure, fault)
+        setattr(azure, fault, value)
+        said = task("pool-up", *SMALL).stderr
+        setattr(azure, fault, usual)
+        assert folder_status(task)["access"] == access and problem in said
+        with connect() as client:
+            errors = exchange(client)
+            assert len(errors) == (3 if problem else 0) and all(problem in error for error in errors)
+            assert access == "none" or client.submit(Path("in.txt").read_text).result() == "2...."
+        task("down", "--pool", "cpu")
+    assert not glob.glob(".amldask*")
+
+
+def test_a_refused_mount_costs_one_more_job_and_never_the_pool(share, azure, task):
+    write("a.txt", "")
+    azure.refused_datastores = {"workspaceworkingdirectory"}
+    assert "Azure ML failed a job with that mount" in task("pool-up", *SMALL).stderr
+    assert [bool(job.definition.get("outputs")) for job in azure.jobs.values()] == [True, False]
+    with connect() as client:
+        assert "Nodes can not use the file share" in failure(client, Path("a.txt").read_text)
+
+    azure.fail("PUT", "/jobs/", 400)
+    assert "rejected a job with that mount" in task("pool-up", *SMALL, "--pool", "big").stderr
+    azure.refused_datastores.add("workspaceblobstore")
+    write("amldask.yaml", "outputs: {/results: azureml://datastores/workspaceblobstore/paths/out}")
+    assert "failed before its workers were ready" in task("pool-up", *SMALL, "--pool", "gpu", code=1).stderr
+    assert len(azure.jobs) == 5
+
+
+def test_nothing_of_a_copy_lands_in_the_mount_though_it_came_from_there(share, azure):
+    here = Environment("distributed")
+    here.editable(".")
+    write("pyproject.toml", ""), write("rain/__init__.py", "DROPS = 1"), write("data.txt", "wet")
+    write("amldask.yaml", "environment: here\nnworkers: 1")
+
+    def files():
+        found = (path for path in share.rglob("*") if "__pycache__" not in path.parts)
+        return {path: path.lstat().st_ctime_ns for path in found if not path.is_dir()}
+
+    def state():
+        import rain
+
+        return (
+            rain.DROPS,
+            Path("data.txt").read_text(),
+            os.path.realpath(sys.prefix).startswith(os.path.realpath(".")),
+        )
+
+    before = files()
+    here.amldask("pool-up")
+    with connect() as client:
+        assert files() == before
+        write("rain/__init__.py", "DROPS = 2")
+        assert client.submit(state).result() == (1, "wet", False)
+        (share / "rain/gone.py").touch(), here.amldask("sync"), (share / "rain/gone.py").unlink()
+        before = files()
+        here.amldask("sync")
+        assert client.submit(state).result() == (2, "wet", False)
+    here.amldask("down")
+    assert files() == before

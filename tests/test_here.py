@@ -15,7 +15,7 @@ from amldask import connect
 from tests.needs import need
 from tests.standin.images import linked, resolve
 from tests.standin.nodes import disks_allowed
-from tests.support import ROOT, submit_file, until, warnings_sent, write
+from tests.support import ROOT, submit_file, until, write
 
 SITE = f"lib/python{sys.version_info[0]}.{sys.version_info[1]}/site-packages"
 TOOLS = (
@@ -141,7 +141,7 @@ def test_a_copy_reaches_the_nodes_and_sync_keeps_live_and_later_ones_up_to_date(
         azure.live_jobs()[0].evict()
         until(lambda: len(azure.jobs) == before[1] + 2 and len(client.nthreads()) == 2)
         assert [each[:3] for each in client.run(state).values()] == [(2, 9, True)] * 2
-        assert uploads(azure) == before[0] and not warnings_sent(client).count("A task wrote")
+        assert uploads(azure) == before[0]
 
     (record,) = here.site.glob("distributed-*.dist-info")
     record.rename(here.site / "distributed-2099.1.0.dist-info")
@@ -213,7 +213,6 @@ ANALYSIS = """
     dd.from_pandas(pd.DataFrame({"a": range(100)}), npartitions=3).to_csv(url := shared_path("runs/a-*.csv"))
     last = client.submit(pd.read_csv, url.replace("*", "2")).result()
     print(dd.read_csv(url).a.sum().compute(), last.a.max())
-    data.to_zarr("out/x", consolidated=False)
 """
 
 
@@ -237,4 +236,3 @@ def test_an_editable_project_groups_with_flox_and_reads_back_what_it_wrote():
     )
 
     assert done.stdout.split() == ["9560.0", "28680.0", "4950", "99"]
-    assert done.stderr.count("A task wrote") == 1 and "shared_path('out')" in done.stderr

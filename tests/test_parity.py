@@ -22,8 +22,11 @@ FOLDER = Path(__file__).with_name("parity")
 PROGRAMS = sorted(FOLDER.glob("programs/*.py"))
 USUAL_SEEDS = (9, 19, 44)
 SEEDS = range(int(os.environ["PARITY_SEEDS"])) if "PARITY_SEEDS" in os.environ else USUAL_SEEDS
-#: The only errors that may stand for an answer, each with the disturbance that excuses it.
-EXCUSED = {"evict": re.compile(r"was lost with its node.*Scatter it again", re.DOTALL)}
+#: The only errors that may stand for an answer, each with the disturbance or the place that excuses it.
+EXCUSED = {
+    "evict": re.compile(r"was lost with its node.*Scatter it again", re.DOTALL),
+    "off the share": re.compile(r"Use amldask.shared_path"),
+}
 
 
 def start(program, mode, folder):
@@ -90,10 +93,16 @@ class Disturbances:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_the_same_answer_as_in_one_process(azure, task, tmp_path, seed):
+def test_the_same_answer_as_in_one_process(azure, task, tmp_path, monkeypatch, seed):
     program, picks = PROGRAMS[seed % len(PROGRAMS)], random.Random(seed)
     alone = start(program, "alone", tmp_path / "alone")
     packages = [word for name in ("xarray", "joblib") if name in program.stem for word in ("--pip", name)]
+    excuses = []
+    if picks.random() < 0.7:
+        (project := Path.home() / "cloudfiles/code/Users/ada/project").mkdir(parents=True)
+        monkeypatch.chdir(project)
+    elif program.stem.startswith("files_"):
+        excuses.append("off the share")
     write("notes.txt", "")
     code = picks.choice([(), ("--code", ".")])
     task("pool-up", "--nworkers", picks.choice([1, 2]), "--nthreads", 1, *packages, *code)
@@ -114,6 +123,9 @@ def test_the_same_answer_as_in_one_process(azure, task, tmp_path, seed):
     running.wait()
 
     if got and got[-1][0] == "error":
-        assert any(EXCUSED[name].search(got[-1][1]) for name in EXCUSED.keys() & story), (got, story)
+        assert any(EXCUSED[name].search(got[-1][1]) for name in EXCUSED.keys() & {*story, *excuses}), (
+            got,
+            story,
+        )
         got, right = got[:-1], right[: len(got) - 1]
     assert got == right, (program.stem, story)

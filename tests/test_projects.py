@@ -18,7 +18,7 @@ from amldask.environment import code
 from amldask.environment.conda import read_conda_file
 from amldask.environment.requirements import requirement_lines
 from amldask.settings.dask_config import shared_dask_config
-from tests.support import until, warnings_sent, workers_of, write
+from tests.support import until, workers_of, write
 from tests.test_software import VERSIONS, conda_file, pip_lines
 
 TOOLZ = f"toolz=={metadata.version('toolz')}"
@@ -168,8 +168,8 @@ def test_tasks_do_what_they_do_on_a_local_cluster_and_a_missing_module_fails_onl
         del sys.modules["private_tool"]
         assert client.submit(abs, -1).result() == 1 and set(client.nthreads()) == workers
 
-        client.gather(client.map(lambda n: Path(f"part-{n}.txt").write_text("lost"), range(8)))
-        assert warnings_sent(client).count("A task wrote") == 1 and "part-" in warnings_sent(client)
+        with pytest.raises(RuntimeError, match="A task wrote .*part-"):
+            client.gather(client.map(lambda n: Path(f"part-{n}.txt").write_text("lost"), range(8)))
 
 
 def test_local_workers_share_the_users_folder_and_sync_sends_edits():

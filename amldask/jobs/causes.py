@@ -38,7 +38,9 @@ def _cause(backend: Backend, job: Job) -> tuple[Reason, str]:
     if evicted:
         return "eviction", said
     said = said or f"It ended as {job.status}."
-    if not logs:
+    if not logs or (
+        list(logs) == [BUILD_LOG] and job.mounts_project and not re.search("(?i)image|build", said)
+    ):
         return "failure", f"{said} {NO_LOG}"
     if list(logs) == [BUILD_LOG]:
         return "failure", f"{said} The log of its image build ends:\n{_quoted(logs[BUILD_LOG])}"

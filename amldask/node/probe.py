@@ -51,6 +51,8 @@ def problem_with(mount: str, folder: str, caller: Caller, writing: bool) -> str:
     except OSError as error:
         return f"a test of it failed ({error})"
     finally:
+        if writing:  # A slow mount would otherwise bring the folder back with a late write.
+            on_node("", finish)
         with suppress(OSError):
             on_caller("", finish)
     return ""

@@ -186,8 +186,7 @@ class Watch:
             try:
                 return usual(path, **options)
             except FileNotFoundError:
-                only_a_name = sys._getframe(1).f_code.co_name in ("realpath", "_joinrealpath")
-                if options.get("dir_fd") is None and not only_a_name:
+                if options.get("dir_fd") is None and not _is_resolving(sys._getframe(1)):
                     check("read", os.fsdecode(path), "stat")
                 raise
 
@@ -260,6 +259,12 @@ class Watch:
         if place and their_folder and not exists(os.path.dirname(os.path.abspath(path))):
             return rules.lacks(os.path.dirname(on_caller))
         return ""
+
+
+def _is_resolving(frame: Any) -> bool:
+    """Whether a `stat` only serves to make a path absolute, which works as well for a missing one."""
+    names = (frame.f_code.co_name, frame.f_back and frame.f_back.f_code.co_name)
+    return names[0] in ("realpath", "_joinrealpath") or names == ("stat", "resolve")
 
 
 def _size(entry: tuple[bool, int, int] | None) -> int | None:
