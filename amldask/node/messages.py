@@ -11,7 +11,7 @@ from typing import Any, Literal, TypedDict
 EXIT_MARK = "amldask: exit "
 #: In a 403 from Key Vault or a workspace, shows that a network rule refused, and not the lack of a role.
 NETWORK_REFUSAL = "(?i)ForbiddenBy(Firewall|Connection)|address is not authorized|network access is disabled"
-#: Of a task, the working folder of the client that submitted it, where that is not its pool's.
+#: Of a task, the working folder of the client that submitted it, if that has said.
 FOLDER_ANNOTATION = "amldask-folder"
 #: In a process that has folders of the caller's at their own paths, this variable lists them, as JSON.
 CALLERS_FOLDERS = "AMLDASK_NODE_CALLERS_FOLDERS"

@@ -47,6 +47,8 @@ class SessionScheduler(Scheduler):
         self.scattering = 0
         #: Whether workers are restarting on new code, so that none gets a task.
         self.restarting = False
+        #: This process's working folder, once it has followed a client's.
+        self._folder = ""
         self._spawned: set[asyncio.Future[Any]] = set()
         super().__init__(dashboard=False, **options)
         self.id = scheduler_id
@@ -182,10 +184,14 @@ class SessionScheduler(Scheduler):
         """Tasks start in their client's working folder. So does reading the graph, which may open files."""
         parent = self.tasks.get(graph.get("submitting_task"))  # type: ignore[arg-type]
         folder = folder or (parent and (parent.annotations or {}).get(FOLDER_ANNOTATION)) or ""
-        if folder and self.session.directories() != {folder}:
+        if folder:
             graph["annotations"] = {**(graph.get("annotations") or {}), FOLDER_ANNOTATION: folder}
-        with suppress(OSError):
-            os.chdir(folder or min(filter(None, self.session.directories()), default=os.sep))
+        specs = (pool.spec for pool in self.session.pools.values() if pool.spec)
+        folder = folder or next(filter(None, (spec.get("directory") for spec in specs)), self._folder)
+        if folder != self._folder:
+            with suppress(OSError):
+                os.chdir(folder)
+                self._folder = folder
         await super().update_graph(**graph)
 
     def _create_taskstate_from_graph(self, **graph: Any) -> Any:  # type: ignore[override]

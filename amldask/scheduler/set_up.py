@@ -37,7 +37,7 @@ class Call:
     #: The pickled function, args and kwargs.
     message: dict[str, bytes]
     seconds: float
-    #: The client's working folder, where that is not the pools'.
+    #: The client's working folder, if it has said.
     folder: str
     made: float = field(default_factory=time.time)
     #: Why no other worker is given it: it ended or froze one.

@@ -208,11 +208,7 @@ class Sleep:
         is_run = msg.get("op") == "run" and request.get("on_error") == "return_pickle"
         if not is_run or request.get("nanny"):
             return await broadcast()
-        if (
-            folder
-            and self.state.directories() != {folder}
-            and scheduler.workers.keys() <= self.state.node_of.keys()
-        ):
+        if folder and scheduler.workers.keys() <= self.state.node_of.keys():
             msg["folder"] = folder  # Only our own workers would understand it.
         all_workers = request.get("workers") is None
         if all_workers and self._is_coming():

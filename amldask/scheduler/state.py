@@ -93,12 +93,6 @@ class SessionState:
     def jobs_of(self, pool: Pool) -> list[Job]:
         return [job for job in self.jobs.values() if self.pool_of(job) is pool]
 
-    def directories(self) -> set[str | None]:
-        """Where each pool's tasks start if their client names no folder. None is for a guest job."""
-        known = {(pool.spec or {}).get("directory") for pool in self.pools.values()}
-        guests = any(not self.jobs[name].replaceable for name in self.nodes)
-        return known | {None} if guests else known
-
     def is_waking(self, job: Job) -> bool:
         return bool((pool := self.pool_of(job)) and pool.waking)
 
