@@ -1,4 +1,4 @@
-"""Dask on Azure Machine Learning. The five names here are the whole public Python surface."""
+"""Dask on Azure Machine Learning. The six names here are the whole public Python surface."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     from amldask.cluster import AMLCluster
     from amldask.manager import DaskManager
     from amldask.session.connect import connect
+    from amldask.session.data import data_path
     from amldask.session.shared import shared_path
 
-__all__ = ["AMLCluster", "AmlDaskError", "DaskManager", "connect", "shared_path"]
+__all__ = ["AMLCluster", "AmlDaskError", "DaskManager", "connect", "data_path", "shared_path"]
 
 SOURCES.watch()  # At once, since a file may be edited long before the first client sends it.
 
@@ -25,6 +26,7 @@ _HOMES = {
     "AMLCluster": "amldask.cluster",
     "DaskManager": "amldask.manager",
     "connect": "amldask.session.connect",
+    "data_path": "amldask.session.data",
     "shared_path": "amldask.session.shared",
 }
 

@@ -25,7 +25,7 @@ from amldask.control import tls
 from amldask.errors import AmlDaskError, printable, require_linux
 from amldask.jobs.render import render_job
 from amldask.planning.words import shape
-from amldask.session import LOCAL_NOTICE, client, logs, shared, status, wait
+from amldask.session import LOCAL_NOTICE, client, data, logs, shared, status, wait
 from amldask.session.handle import Handle
 from amldask.session.session import Session
 
@@ -115,6 +115,7 @@ class AMLCluster(Cluster):
         )
         atexit.register(self._at_exit)
         shared.OPEN.append(self._handle.settings)
+        data.OPEN.append(self._handle)
 
     async def _connect(self) -> None:
         control = self._handle.session().client
@@ -302,6 +303,7 @@ class AMLCluster(Cluster):
     def _end(self, everything: bool) -> None:
         atexit.unregister(self._at_exit)
         shared.OPEN[:] = [each for each in shared.OPEN if each is not self._handle.settings]
+        data.OPEN[:] = [handle for handle in data.OPEN if handle is not self._handle]
         if self.shutdown_on_close is not False and self._handle.is_open:
             self._handle.close(everything)
 

@@ -71,6 +71,8 @@ def page():
     lines += [
         "\n## Python",
         described("connect", amldask.connect, 3),
+        described("shared_path", amldask.shared_path, 3),
+        described("data_path", amldask.data_path, 3),
         described("AMLCluster", amldask.AMLCluster, 3),
     ]
     lines += [described(name, getattr(amldask.AMLCluster, name), 4) for name in METHODS]

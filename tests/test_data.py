@@ -8,14 +8,20 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import fsspec.config
 import psutil
 import pytest
 
-from amldask import connect
+from amldask import AMLCluster, AmlDaskError, connect, data_path
+from amldask.backends.azure import datastores
+from amldask.backends.azure.access import Cloud
+from amldask.backends.azure.backend import AzureBackend
 from amldask.control.client import SchedulerClient
 from amldask.node.prepare import Stop, link_mounts, make_scratch
-from tests.needs import need_program
-from tests.standin.server import WORKSPACE_ID
+from amldask.settings import Workspace
+from tests.needs import need, need_program
+from tests.standin.nodes import disks_allowed
+from tests.standin.server import GROUP, SUBSCRIPTION, WORKSPACE, WORKSPACE_ID
 from tests.support import free_port, own_processes, until, workers_of, write
 
 ROUND_TRIP = """
@@ -37,6 +43,22 @@ ROUND_TRIP = """
         opened = xr.open_zarr("abfs://science/heat.zarr", storage_options=options, consolidated=False)
         xr.testing.assert_identical(opened.compute(), grid.compute())
         print(back.rain.sum().compute(), float(opened.heat.mean()))
+"""
+STORE = "azureml://datastores/workspaceblobstore/paths"
+BY_DATA_PATH = """
+    import dask.array as da, fsspec, xarray as xr
+    from amldask import connect, data_path
+
+    client = connect()
+    grid = xr.Dataset({"heat": (("day", "cell"), da.arange(40.0, chunks=20).reshape(4, 10))})
+    grid.to_zarr(data_path("/results/t.zarr"), consolidated=False)
+    back = xr.open_zarr(data_path("/results/t.zarr"), consolidated=False, chunks=None)
+    xr.testing.assert_identical(back.load(), grid.compute())
+
+    with fsspec.open_files(data_path("/data/clim/*.nc")) as files:
+        by_url = xr.combine_by_coords([xr.load_dataset(file.read()) for file in files])
+    by_mount = client.submit(xr.open_mfdataset, "/data/clim/*.nc").result()
+    print(float(by_url.rain.sum()), float(by_mount.rain.sum()))
 """
 
 
@@ -166,3 +188,110 @@ def test_a_node_that_stops_leaves_its_neighbours_spilled_data(task):
             launcher.terminate()
             time.sleep(0.001)
     assert list(parent.iterdir()) == []
+
+
+@pytest.fixture
+def fsspec_defaults(monkeypatch):
+    """Takes back what `data_path` tells fsspec in this process."""
+    monkeypatch.setenv("FSSPEC_AZ", "{}")
+    monkeypatch.setenv("AZURE_CLIENT_ID", "login-identity")
+    monkeypatch.setitem(fsspec.config.conf, "az", {})
+
+
+def test_data_path_reaches_an_output_and_an_asset_from_the_caller_and_from_nodes(azure, task):
+    import xarray as xr
+
+    need(disks_allowed(), "this user may not make a mount namespace")
+    azure.other_datastores["lake"] = {"datastoreType": "AzureDataLakeGen2"}
+    azure.data_assets["clim", "1"] = "azureml://datastores/lake/paths/clim/"
+    (azure.storage / "lake/clim").mkdir(parents=True)
+    for year in (1990, 1991):
+        rain = xr.Dataset({"rain": ("year", [year / 10])}, {"year": [year]})
+        rain.to_netcdf(azure.storage / f"lake/clim/{year}.nc", engine="scipy")
+    write("amldask.yaml", f"mounts: {{/data/clim: 'azureml:clim'}}\noutputs: {{/results: {STORE}/out}}")
+
+    done = task("run", write("script.py", BY_DATA_PATH), "--nworkers", 1)
+
+    assert done.stdout.split() == ["398.1", "398.1"]
+    by_node = [put.path for put in azure.seen("PUT", "/out/t.zarr/") if azure.caller(put) == "cpu-identity"]
+    assert len(by_node) == 2 and not os.path.exists("/results")
+
+
+def test_data_path_follows_places_datastores_and_assets(azure, fsspec_defaults):
+    azure.other_datastores = {"lake": {"datastoreType": "AzureDataLakeGen2"}, "far": {"accountName": "far"}}
+    azure.data_assets = {("maps", "3"): f"{STORE}/old%20maps/", ("maps", "4"): f"{STORE}/maps"}
+    pools = {"gpu": {"mounts": {"/maps": "azureml:maps:3", "/both": f"{STORE}/b"}}}
+    mounts = {"/data/": "azureml://datastores/lake/paths/", "/both": f"{STORE}/a"}
+    write("amldask.yaml", json.dumps({"mounts": mounts, "pools": pools}))
+
+    for given, url in {
+        "/data": "lake",
+        Path("/data/clim/*.nc"): "lake/clim/*.nc",
+        "/maps//./a.tif": "workspaceblobstore/old maps/a.tif",
+        f"{STORE}/a b/": "workspaceblobstore/a b",
+        "azureml:maps:3/a": "workspaceblobstore/old maps/a",
+        "azureml:maps": "workspaceblobstore/maps",
+        "azureml:maps@latest/a": "workspaceblobstore/maps/a",
+    }.items():
+        assert data_path(given) == f"az://{url}"
+    assert len(azure.seen("GET", "/datastores/lake")) == 1
+    for given, said in {
+        "/database": "in no place .* Did you mean '/data'",
+        "/both/x": "paths/b/x in pool gpu and .*paths/a/x in pool cpu",
+        "/data/../x": "without `..`",
+        f"{STORE}/%2e%2e/x": "without `..`",
+        f"{STORE}/x?sig=secret": r"sig=\.\.\.",
+        "data": "Give a place",
+        None: "Give a place",
+        "azureml:maps:9": "no data asset maps:9",
+        "azureml:charts": "no data asset charts",
+        "azureml://datastores/absent/paths/x": "no datastore absent",
+        "azureml://datastores/workspaceworkingdirectory/paths/x": "is AzureFile .* inside tasks",
+        "azureml://datastores/far/paths/x": "outside Azure's public cloud",
+    }.items():
+        with pytest.raises(AmlDaskError, match=said):
+            data_path(given)
+
+
+def test_in_the_public_cloud_a_data_url_names_its_account():
+    backend = AzureBackend(Workspace(SUBSCRIPTION, GROUP, WORKSPACE))
+    backend.access.once("cloud", Cloud)
+    for source in ("abfss://box@far.dfs.core.windows.net/a/", "https://far.blob.core.windows.net/box/a"):
+        found = datastores.locate(backend.arm, source)
+        assert found == {
+            "root": "az://box@far.dfs.core.windows.net/a",
+            "options": {"use_listings_cache": False},
+        }
+    with pytest.raises(AmlDaskError, match="has no URL") as refusal:
+        datastores.locate(backend.arm, "https://far.blob.core.windows.net/box/a?sv=1&sig=secret")
+    assert "secret" not in str(refusal.value)
+
+
+def test_data_path_knows_an_open_clusters_places_and_so_do_its_tasks(task):
+    here = Path.cwd()
+    write("amldask.yaml", json.dumps({"outputs": {f"{here}/out": f"{here}/overridden"}}))
+    with AMLCluster(nodes=1, nworkers=1, outputs={f"{here}/out": f"{here}/results"}) as cluster:
+        cluster.add_pool("other", nodes=0, mounts={f"{here}/in": str(Path.home())})
+        wanted = {f"{here}/out/a/b": f"{here}/results/a/b", f"{here}/in/c": str(Path.home() / "c")}
+        assert list(map(data_path, wanted)) == list(wanted.values()) and Path("results/a").is_dir()
+        with cluster.get_client() as client:
+            assert client.gather(client.map(data_path, list(wanted))) == list(wanted.values())
+            with pytest.raises(AmlDaskError, match="this is the local backend"):
+                client.submit(data_path, "azureml:maps:3").result()
+    assert data_path(f"{here}/out") == f"{here}/overridden"
+
+
+def test_in_a_submitted_script_a_place_is_its_own_data_path(azure, task):
+    need(disks_allowed(), "this user may not make a mount namespace")
+    write("amldask.yaml", f"outputs: {{/results: {STORE}/out}}")
+    script = """
+        import amldask, pathlib
+        pathlib.Path(amldask.data_path("/results/runs/7")).write_text(amldask.data_path("/results/"))
+        try:
+            amldask.data_path("azureml:maps:3")
+        except amldask.AmlDaskError as error:
+            print(error)
+    """
+    done = task("submit", write("script.py", script), "--nworkers", 1)
+    assert "Put it in `mounts`" in done.stdout
+    assert (azure.storage / "workspaceblobstore/out/runs/7").read_text() == "/results"

@@ -71,7 +71,14 @@ def test_imports_point_down():
 
 
 def test_the_public_names():
-    assert dir(amldask) == ["AMLCluster", "AmlDaskError", "DaskManager", "connect", "shared_path"]
+    assert dir(amldask) == [
+        "AMLCluster",
+        "AmlDaskError",
+        "DaskManager",
+        "connect",
+        "data_path",
+        "shared_path",
+    ]
     assert all(getattr(amldask, name).__doc__ for name in dir(amldask))
 
 

@@ -122,6 +122,9 @@ class Backend(Protocol):
     def shared_storage(self, owner: str) -> Shared:
         """Where this user's `shared_path` leads."""
 
+    def data_storage(self, source: str) -> Shared:
+        """Where `data_path` leads for a source that `mounts` or `outputs` could name."""
+
     def find_upload(self, name: str, size: int) -> str | None:
         """How a job names the upload, if it is there whole."""
 

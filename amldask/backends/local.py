@@ -143,6 +143,15 @@ class LocalBackend:
     def shared_storage(self, owner: str) -> Shared:
         return Shared(root=str(files.home() / "shared"), options={})
 
+    def data_storage(self, source: str) -> Shared:
+        if not Path(source).is_absolute():
+            raise BackendError(
+                f"On the local backend a place needs a folder's full path, not {source!r}. Change it in "
+                "`mounts` or `outputs`, or configure a workspace.",
+                400,
+            )
+        return Shared(root=source, options={})
+
     def find_upload(self, name: str, size: int) -> str | None:
         return None
 

@@ -53,6 +53,11 @@ def read_settings(path: Path | None, given: Mapping[str, Any]) -> Settings:
     return Settings.model_construct(**_merged(*file, *explicit)).with_origin(origin)
 
 
+def pool_sections(path: Path | None) -> list[str]:
+    """The names under the file's `pools`."""
+    return list(_file_layers(path)[1])
+
+
 def read_ceilings(path: Path | None, given: Ceilings | None = None) -> Ceilings:
     """Those that the file and the variables set now. No mistake in another key gets in the way."""
     top = _layer(files.read_yaml(path), path, f"{path}, line 1") if path and path.exists() else {}

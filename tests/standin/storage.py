@@ -7,7 +7,7 @@ from urllib.parse import unquote
 from xml.sax.saxutils import escape
 
 from tests.standin import resources
-from tests.standin.server import WORKSPACE_ID, Refusal, route, setup
+from tests.standin.server import GROUP, SUBSCRIPTION, WORKSPACE, WORKSPACE_ID, Refusal, route, setup
 
 DATASTORE, SIGNATURE = "workspaceblobstore", "stand-in-signature"
 SHARE = "workspaceworkingdirectory"
@@ -24,6 +24,10 @@ def storage(azure):
     azure.storage = azure.folder / "storage"
     #: By URI, folders that stand for other data; and a folder that holds one for each further datastore.
     azure.datastores, azure.datastore_folders = {}, None
+    #: By name, the properties in which further datastores differ from the workspace's own.
+    azure.other_datastores = {}
+    #: By name and version, the URIs of data assets, oldest first.
+    azure.data_assets = {}
     #: When true the datastore hands out no signature, and takes the caller's token.
     azure.identity_datastore = False
     azure.codes, azure.blob_metadata, azure.blocks = {}, {}, {}
@@ -34,8 +38,14 @@ def share_folder():
     return (Path.home() / "cloudfiles" / "code").resolve()
 
 
+def behind(azure, uri):
+    """The URI that a data asset's id stands for. Any other stands for itself."""
+    asset = re.search(r"/data/([^/]+)/versions/([^/]+)$", uri)
+    return azure.data_assets.get(asset.groups(), uri) if asset else uri
+
+
 def datastore_of(azure, uri):
-    found = re.search(r"/datastores/([^/]+)/paths/", uri)
+    found = re.search(r"/datastores/([^/]+)/paths/", behind(azure, uri))
     return found and found[1]
 
 
@@ -45,7 +55,7 @@ def not_found(uri):
 
 def locate(azure, uri):
     """The file or folder behind a job's input."""
-    stored = re.search(r"/datastores/([^/]+)/paths/(.*)", uri)
+    stored = re.search(r"/datastores/([^/]+)/paths/(.*)", behind(azure, uri))
     roots = [azure.storage, azure.datastore_folders] if stored else []
     places = [root / stored[1] / unquote(stored[2]).lstrip("/") for root in roots if root]
     if stored and stored[1] == SHARE:
@@ -60,7 +70,7 @@ def output_folder(azure, uri):
     datastore, path = re.search(r"/datastores/([^/]+)/paths/(.*)", uri).groups()
     root = (
         azure.storage / datastore
-        if datastore == DATASTORE
+        if datastore == DATASTORE or datastore in azure.other_datastores
         else locate(azure, f"/datastores/{datastore}/paths/")
     )
     (folder := root / unquote(path).strip("/")).mkdir(parents=True, exist_ok=True)
@@ -77,12 +87,23 @@ def account(azure, request, resource_id):
     return resources.get(azure, resource_id)
 
 
-@route("GET", f"{WORKSPACE_ID}/datastores/({DATASTORE})")
+@route("GET", f"{WORKSPACE_ID}/datastores/(?!{SHARE}$)([^/]+)")
 def datastore(azure, request, name):
+    rehearsed = azure.datastore_folders and (azure.datastore_folders / name).is_dir()
+    if name != DATASTORE and name not in azure.other_datastores and not rehearsed:
+        raise Refusal(404, "UserError", f"Could not find datastore: {name}.")
     # The SDK makes https://ACCOUNT.blob.SUFFIX of this, and the slash turns all that into a path here.
     fields = {"datastoreType": "AzureBlob", "accountName": azure.url.removeprefix("https://") + "/account"}
-    fields |= {"containerName": name, "isDefault": True, "protocol": "https", "endpoint": "storage.test"}
+    fields |= {
+        "containerName": name,
+        "isDefault": name == DATASTORE,
+        "protocol": "https",
+        "endpoint": "storage.test",
+    }
     fields["credentials"] = {"credentialsType": "None" if azure.identity_datastore else "AccountKey"}
+    fields |= azure.other_datastores.get(name, {})
+    if fields["datastoreType"] == "AzureDataLakeGen2":
+        fields["filesystem"] = fields.pop("containerName")
     return {"id": f"{WORKSPACE_ID}/datastores/{name}", "name": name, "properties": fields}
 
 
@@ -97,6 +118,29 @@ def file_datastore(azure, request, name):
 @route("POST", f"{WORKSPACE_ID}/datastores/{DATASTORE}/listSecrets")
 def secrets(azure, request):
     return {"secretsType": "Sas", "sasToken": SAS}
+
+
+@route("GET", WORKSPACE_ID + "/data/([^/]+)")
+def data_container(azure, request, name):
+    versions = [version for asset, version in azure.data_assets if asset == name]
+    if not versions:
+        raise Refusal(404, "UserError", f"{name} container was not found.")
+    fields = {"dataType": "uri_folder", "latestVersion": versions[-1], "isArchived": False}
+    return {"id": f"{WORKSPACE_ID}/data/{name}", "name": name, "properties": fields, "systemData": {}}
+
+
+@route("GET", WORKSPACE_ID + "/data/([^/]+)/versions/([^/]+)")
+def data_version(azure, request, name, version):
+    if (name, version) not in azure.data_assets:
+        raise Refusal(404, "UserError", f"Data version {name}:{version} was not found.")
+    # Azure answers with the long form, whichever was registered.
+    workspace = f"subscriptions/{SUBSCRIPTION}/resourcegroups/{GROUP}/workspaces/{WORKSPACE}"
+    uri = azure.data_assets[name, version].replace(
+        "azureml://datastores", f"azureml://{workspace}/datastores"
+    )
+    fields = {"dataType": "uri_folder", "dataUri": uri, "isAnonymous": False, "isArchived": False}
+    identity = {"id": f"{WORKSPACE_ID}/data/{name}/versions/{version}", "name": version}
+    return identity | {"properties": fields, "systemData": {}}
 
 
 @route("GET", CODES)
@@ -135,6 +179,9 @@ def blob(azure, request, name):
         raise refusal(403, "AuthenticationFailed")
     if ".." in name.split("/"):
         raise refusal(400, "InvalidUri")
+    container = name.partition("/")[0]
+    if azure.datastore_folders and container != DATASTORE and (azure.datastore_folders / container).is_dir():
+        return azure.datastore_folders / name
     return azure.storage / name
 
 
@@ -174,7 +221,7 @@ def get_blob(azure, request, name):
     first, last = int(first), min(int(last or size), size - 1)
     if wanted and first >= size:
         raise refusal(416, "InvalidRange")
-    with open(azure.storage / name, "rb") as file:
+    with open(blob(azure, request, name), "rb") as file:
         file.seek(first)
         data = file.read(last - first + 1)
     headers |= {"Content-Range": f"bytes {first}-{last}/{size}"} if wanted else {}
@@ -184,9 +231,10 @@ def get_blob(azure, request, name):
 @route("DELETE", BLOB, public=True)
 def delete_blob(azure, request, name):
     properties(azure, request, name)
-    (azure.storage / name).unlink()
-    for folder in (azure.storage / name).parents:  # Storage has no folders, so none may outlast its files.
-        if folder.parent == azure.storage or any(folder.iterdir()):
+    path = blob(azure, request, name)
+    path.unlink()
+    for folder in path.parents:  # Storage has no folders, so none may outlast its files.
+        if folder.parent in (azure.storage, azure.datastore_folders) or any(folder.iterdir()):
             break
         folder.rmdir()
     return 202, None
@@ -196,7 +244,7 @@ def delete_blob(azure, request, name):
 def container(azure, request, name):
     """Its properties, or one page that lists it."""
     root = blob(azure, request, name)
-    if name != DATASTORE and not root.is_dir():
+    if name != DATASTORE and name not in azure.other_datastores and not root.is_dir():
         raise refusal(404, "ContainerNotFound")
     if request.query.get("comp") != "list":
         return 200, None, WRITTEN

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from amldask.backends.azure import compute, storage, vault
+from amldask.backends.azure import compute, datastores, storage, vault
 from amldask.backends.azure.access import Access, explained
 from amldask.backends.azure.arm import Arm
 from amldask.backends.base import BUILD_LOG, Compute, Instance, labelled
@@ -122,6 +122,9 @@ class AzureBackend:
 
     def shared_storage(self, owner: str) -> Shared:
         return storage.shared(self.access, owner)
+
+    def data_storage(self, source: str) -> Shared:
+        return datastores.locate(self.arm, source)
 
     def find_upload(self, name: str, size: int) -> str | None:
         return storage.find(self.access, name, size)

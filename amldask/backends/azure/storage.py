@@ -20,17 +20,21 @@ CODE_TIMEOUT = 600.0
 
 
 def shared(access: Access, owner: str) -> Shared:
-    """`az://`, since pandas would hand `abfs://` to Arrow's own client, which signs in differently."""
     with explained(f"find the workspace's datastore {DATASTORE}"):
         store = access.once("datastore", lambda: access.ml.datastores.get(DATASTORE))
+    return in_container(access, store.account_name, store.container_name, [FOLDER, _shared(owner)])
+
+
+def in_container(access: Access, account: str, container: str, parts: list[str]) -> Shared:
+    """`az://`, since pandas would hand `abfs://` to Arrow's own client, which signs in differently."""
     # With its cache, adlfs shows a folder as it was before another machine wrote to it.
     options: dict[str, Any] = {"use_listings_cache": False}
-    account, suffix = store.account_name, access.cloud.storage_suffix
-    place = f"{store.container_name}@{account}.dfs.{suffix}"
+    suffix = access.cloud.storage_suffix
+    place = f"{container}@{account}.dfs.{suffix}"
     if suffix != Cloud.storage_suffix:  # adlfs reads an account from a URL only in the public cloud.
-        place = store.container_name
+        place = container
         options |= {"account_name": account, "account_host": f"{account}.blob.{suffix}"}
-    return Shared(root=f"az://{place}/{FOLDER}/{_shared(owner)}", options=options)
+    return Shared(root="/".join([f"az://{place}", *parts]), options=options)
 
 
 def shared_folder(owner: str) -> str:
