@@ -220,6 +220,14 @@ LATE = """
 """
 
 
+def test_a_tasks_own_client_sends_nothing(task, load):
+    task("pool-up", *SMALL)
+    source = "def inner(): return 3\ndef outer():\n    import amldask\n"
+    mylib = load("mylib", source + "    return amldask.connect(set_as_default=False).submit(inner).result()")
+    with connect() as client:
+        assert client.submit(mylib.outer).result(timeout=100) == 3 and "waits" not in warnings_sent(client)
+
+
 def test_keys_follow_content_and_an_edit_that_was_not_seen_is_refused(task):
     task("pool-up", *SMALL)
     keys = []

@@ -23,6 +23,8 @@ from typing import Any, TypedDict
 
 from .messages import CALLERS_FOLDERS
 
+#: The name of a session's tree, in its scheduler and its workers.
+WORKER_CODE = "amldask-code"
 #: Of the files and folders beside a module, so many are linked.
 MAX_NEIGHBOURS = 1000
 

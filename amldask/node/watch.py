@@ -6,6 +6,7 @@ Libraries swallow errors, and take a missing file for an empty result, so raisin
 from __future__ import annotations
 
 import os
+import pathlib
 import re
 import sys
 import threading
@@ -81,6 +82,8 @@ class Watch:
         sys.addaudithook(hook)
         for name in ("stat", "lstat"):  # They have no event, and libraries ask them before they list or open.
             self._wrap_stat(name)
+        if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10 has bound the name already.
+            accessor.stat = staticmethod(os.stat)
         if mount := rules.sharing["mount"]:
             usual, place = os.getcwd, rules.sharing["places"][0]
 

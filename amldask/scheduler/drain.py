@@ -135,6 +135,8 @@ class _Leaving:
             return IN_SHUFFLE
         fence(self.scheduler, self.workers)
         tasks = sum(len(worker.processing) for worker in self.workers)
+        if self.scheduler.set_up.busy and not tasks:
+            return "a client.run did not finish in time"
         return f"{count(tasks, 'task')} did not finish in time" if tasks else None
 
     def _stranded(self) -> set[Any]:

@@ -206,11 +206,12 @@ class Sleep:
         scheduler = self.scheduler
         broadcast = partial(scheduler.broadcast, msg=msg, **request)
         is_run = msg.get("op") == "run" and request.get("on_error") == "return_pickle"
-        if not is_run or request.get("nanny"):
+        if not is_run:
             return await broadcast()
-        if folder and scheduler.workers.keys() <= self.state.node_of.keys():
+        on_workers = not request.get("nanny")
+        if folder and on_workers and scheduler.workers.keys() <= self.state.node_of.keys():
             msg["folder"] = folder  # Only our own workers would understand it.
-        all_workers = request.get("workers") is None
+        all_workers = on_workers and request.get("workers") is None
         if all_workers and self._is_coming():
             self._runs += 1
             try:

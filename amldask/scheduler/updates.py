@@ -30,7 +30,7 @@ from amldask.scheduler.server import SessionScheduler
 from amldask.scheduler.software import Software
 from amldask.scheduler.versions import Versions
 
-NAME = "amldask-code"
+NAME = code.WORKER_CODE
 #: Seconds for a worker to answer, and for a client's stream to catch up.
 ANSWER_TIME, STREAM_TIME = 120.0, 60.0
 #: Seconds that `sync` gives clients to hear of it. One that is busy hears before it next submits.

@@ -16,6 +16,7 @@ from amldask.environment import code, loaded
 from amldask.environment.code import Bundle
 from amldask.environment.loaded import SCANNER, LoadedCode
 from amldask.errors import AmlDaskError
+from amldask.node.code import WORKER_CODE, installed
 from amldask.session.keys import Synced
 
 
@@ -39,7 +40,7 @@ class Sender:
     def pending(self, client: Any) -> LoadedCode | None:
         """The code to send, if the nodes may not have it."""
         now = SCANNER.current()
-        if now is self._current:
+        if now is self._current or installed(WORKER_CODE):  # A task's own client has the session's code.
             return None
         if now.problem:
             SCANNER.read_again()  # The user may remove the cause and import nothing.
@@ -88,11 +89,11 @@ class Sender:
         """Modules that other clients left in the session follow this process too: its tasks may use them."""
         present: dict[str, Any] = await client.scheduler.amldask_modules()
         others = present.keys() - now.bundles.keys()
-        installed = loaded.installed_among(others)
+        theirs = loaded.installed_among(others)
         if self._sent is None:
             roots = {name: loaded.own_root(name) for name in others if not present[name]["loaded"]}
             changed = changed + [code.pack_module(Path(root), name) for name, root in roots.items() if root]
-        if not (changed or installed or (self._sent or {}).keys() - now.bundles.keys()):
+        if not (changed or theirs or (self._sent or {}).keys() - now.bundles.keys()):
             return
         mark = uuid.uuid4().hex
         await asyncio.sleep(0)  # Dask sends graphs and releases from the loop, and those must go first.
@@ -102,7 +103,7 @@ class Sender:
             client=client.id,
             mark=mark,
             loaded=[name for name, bundle in now.bundles.items() if bundle["loaded"]],
-            installed=installed,
+            installed=theirs,
             work_time=protocol.WORK_TIME,
         )
         reply: CodeReply = await client.scheduler.amldask_code(request=request)
