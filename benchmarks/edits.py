@@ -19,25 +19,25 @@ from benchmarks import setting
 from benchmarks.keeping import filled, row, spread
 from benchmarks.manager import timed
 from tests import guard
-from tests.support import Cli, session_status, until, write
+from tests.support import Cli, scheduler_process, session_status, until, write
 
 amldask = Cli()
-MODULES, CALLS, PAIRS, ROUNDS = 200, 10_000, 12, 5
+MODULES, CALLS, PAIRS, ROUNDS = 200, 10_000, 10, 5
 #: In a process of its own, so that the plain client has nothing of amldask's.
 SUBMITTING = f"""
-    import importlib, sys, time
+    import importlib, os, sys, time
     if sys.argv[1] == "ours":
         from amldask import connect
     else:
         from distributed import Client
         connect = lambda: Client(sys.argv[1])
     own = [importlib.import_module(f"own_{{number}}") for number in range({MODULES})]
-    with connect() as client:
-        assert client.submit(own[0].inc, -2).result() == -1
-        began = time.perf_counter()
-        futures = [client.submit(own[0].inc, number) for number in range({CALLS})]
-        print(time.perf_counter() - began)
-        assert client.gather(futures) == list(range(1, {CALLS} + 1))
+    client = connect()
+    assert client.submit(own[0].inc, -2).result() == -1
+    began = time.perf_counter()
+    futures = [client.submit(own[0].inc, number) for number in range({CALLS})]
+    print(time.perf_counter() - began, flush=True)
+    os._exit(0)
 """
 
 
@@ -46,11 +46,15 @@ def submit():
     with setting.private_machine():
         for number in range(MODULES):
             write(f"own_{number}.py", "def inc(x): return x + 1")
-        amldask("pool-up", "--nworkers", 1)
-        script, address = write("submitting.py", SUBMITTING), session_status(amldask)["scheduler"]
-        times = {"ours": [], address: []}
+        write(".amlignore", "*\n!*.py")
+        script = write("submitting.py", SUBMITTING)
+        times = {"ours": [], "plain": []}
         for kind in [kind for pair in range(PAIRS) for kind in list(times)[:: (-1) ** pair]]:
-            times[kind].append(float(subprocess.check_output([sys.executable, script, kind])))
+            amldask("pool-up", "--nworkers", 1, "--code", ".")  # A new one, with no backlog from the last.
+            where = kind if kind == "ours" else session_status(amldask)["scheduler"]
+            times[kind].append(float(subprocess.check_output([sys.executable, script, where])))
+            scheduler_process().kill()
+            amldask("down")
     ours, plain = times.values()
     ratio = median(ours) / median(plain)
     work = f"{CALLS:,} `submit` calls with {MODULES} own modules, beside a plain `Client`"

@@ -96,7 +96,7 @@ class SessionClient(Client):
             self._forwarding = self._forwarding or asyncio.ensure_future(self._forward())
 
     @wraps(Client.submit)
-    def submit(self, func: Any, /, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+    def submit(self, func: Any, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
         self.send_code()
         if self._sender.outdated and (held := self._still_outdated([options.get("key")])):
             raise AmlDaskError(held_by_old_code(held))
@@ -109,7 +109,7 @@ class SessionClient(Client):
             keys.KEYS.submitting = False
 
     @wraps(Client.map)
-    def map(self, func: Any, /, *iterables: Any, **options: Any) -> Any:  # type: ignore[override]
+    def map(self, func: Any, *iterables: Any, **options: Any) -> Any:  # type: ignore[override]
         self.send_code()
         keys.KEYS.submitting = True
         try:
