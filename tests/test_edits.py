@@ -6,6 +6,7 @@ import importlib
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -218,6 +219,19 @@ LATE = """
         print(error)
     print(client.submit(importlib.reload(mylib).f, 1).result())
 """
+
+
+def test_a_worker_that_is_slow_to_exit_costs_no_other_its_place(task, load):
+    task("pool-up", "--nworkers", 2)
+    mylib = load("mylib", "def f(): return 1")
+    with connect() as client:
+        client.run(mylib.f)
+        client.run(
+            lambda: threading.Thread(target=time.sleep, args=[2], daemon=False).start(),
+            workers=[min(client.nthreads())],
+        )
+        load("mylib", "def f(): return 2")
+        assert list(client.run(mylib.f).values()) == [2, 2]
 
 
 def test_a_tasks_own_client_sends_nothing(task, load):

@@ -166,7 +166,9 @@ class Node:
             self.layers = Layers(self.spec, self.job, self.rank, self.security, self.scratch)
             await self.layers.start()
         await self.join()
-        starting = asyncio.ensure_future(asyncio.gather(*self.nannies))
+        starting: asyncio.Future[Any] = asyncio.ensure_future(
+            asyncio.gather(*map(self.start_nanny, self.nannies))
+        )
         watching = asyncio.ensure_future(self.watch(starting))
         await asyncio.wait([starting, watching], return_when=asyncio.FIRST_COMPLETED)
         if not watching.done() and (problem := starting.exception()):
@@ -174,6 +176,16 @@ class Node:
             if not watching.done():
                 raise Stop(f"Cannot start the workers: {problem.__cause__ or problem!r}", 1)
         await watching
+
+    async def start_nanny(self, nanny: Any) -> None:
+        """Its later workers take the same port as its first, if that is free.
+
+        A nanny has the scheduler remove its old worker by address, and would hit another's new one there.
+        """
+        await nanny
+        first, last = self.spec["ports"]
+        own = int(nanny.worker_address.rpartition(":")[2])
+        nanny.process.worker_kwargs["port"] = [own, *range(first, last + 1)]
 
     async def join(self) -> None:
         import dask

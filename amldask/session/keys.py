@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import importlib
+import sys
 import threading
 from functools import lru_cache
 from types import FunctionType
@@ -47,13 +48,20 @@ def follow_code() -> None:
     module: Any = importlib.import_module("dask.tokenize")
     usual = module._normalize_pickle
 
+    by_name = lru_cache(1000)(usual)  # Dask pickles and unpickles it twice for every call.
+
     def normalize(value: Any) -> Any:
+        token = by_name(value) if _is_known_by_name(value) else usual(value)
         digest = SCANNER.current().digest + Synced.digest
-        if digest and (KEYS.submitting or _may_be_own(value)):
-            return usual(value), digest
-        return usual(value)
+        return (token, digest) if digest and (KEYS.submitting or _may_be_own(value)) else token
 
     module._normalize_pickle = normalize
+
+
+def _is_known_by_name(value: Any) -> bool:
+    if type(value) is not FunctionType or value.__module__ == "__main__":
+        return False
+    return getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value
 
 
 def _may_be_own(value: Any) -> bool:
