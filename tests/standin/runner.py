@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import suppress
 
+from tests.standin import artifacts
 from tests.standin.images import BuildFailed, image_for, node_python
 from tests.standin.mounts import MountRefused, Mounts
 from tests.standin.nodes import start_node
@@ -110,6 +111,8 @@ class Job:
         finally:
             self._kill(flush=outcome in ("Completed", "Failed") and not self._evicted)
         self._set("Finalizing")
+        if outcome != "Canceled" and not self._evicted:
+            artifacts.upload(self)
         time.sleep(0 if self._stopped or outcome == "Canceled" else 0.1)
         with self.azure.lock:
             self.status, self.ended = outcome, time.time()
