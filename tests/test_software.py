@@ -18,7 +18,7 @@ from azure.ai.ml import load_job
 from amldask import AmlDaskError, connect
 from amldask.environment import software
 from amldask.jobs.describe import PYTHON, describe
-from amldask.jobs.render import LAUNCHER_MODULES, render_job
+from amldask.jobs.render import LAUNCHER_MODULES, STANDALONE_MODULES, render_job
 from amldask.settings import load_settings
 from amldask.settings.dask_config import shared_dask_config
 from tests.needs import need
@@ -157,7 +157,7 @@ def test_another_python_and_another_pandas_are_named_before_any_task(azure, task
 
 
 def test_an_old_python_can_read_the_launcher_and_so_say_that_it_is_old():
-    for name in ("bootstrap", *LAUNCHER_MODULES):
+    for name in ("bootstrap", *LAUNCHER_MODULES, *STANDALONE_MODULES):
         tree = ast.parse((ROOT / "amldask" / "node" / f"{name}.py").read_text(), feature_version=(3, 8))
         at_import = [node for line in tree.body if isinstance(line, ast.Assign) for node in ast.walk(line)]
         assert not any(isinstance(node, ast.BitOr) for node in at_import)

@@ -58,7 +58,7 @@ def test_flights_gives_the_same_numbers_through_run_submit_and_a_rendered_file(a
         job = list(azure.jobs.values())[-1]
         assert done.stdout.partition("Node ")[0] == expected and done.stdout.count("Node ") == 3
         assert all(f"at {address}: processes=1" in job.log() for address in addresses)
-        assert (job.outputs / "delays.png").exists() and "Without --tls" in done.stderr
+        assert list(Path("amldask-results").glob("*/delays.png")) and "Without --tls" in done.stderr
         assert "Dask Performance Report" in (job.outputs / "dask-report.html").read_text()
         assert "workers busy for" in done.stderr and "USD" in done.stderr
 
@@ -246,6 +246,7 @@ def test_with_no_workspace_it_runs_here_until_its_lifetime_and_a_task_that_no_no
     done = task("submit", write("a.py", script), "--nodes", 2, "--nthreads", 1, *soon)
     assert done.stdout.splitlines() == ["[1, 1] read", "[1, 2]", "NoValidWorkerError"]
     assert Path("outputs/dask-report.html").exists()
+    assert task.json("download")["files"] == [] and not Path("amldask-results").exists()
     assert "lifetime" in task("submit", write("b.py", SLEEPS), "--lifetime", "4s", code=1).stderr
     until(lambda: not [each for each in own_processes() if "AMLDASK_NODE_SPEC" in each.environ()])
 

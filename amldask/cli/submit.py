@@ -44,14 +44,19 @@ def submit(settings: Settings, script: str, timeout: str | None, no_wait: bool, 
         jobs = [work.name] if work.name else []
         return {"session": work.session.name if jobs else None, "jobs": jobs, "exit_code": code}
 
+    tell = progress_line("")
+
+    def progress(step: str) -> None:
+        tell(f"Job {work.name}: {step}")
+
     sent = False
     try:
         try:
             with run.signals_raise():
-                work.send()
+                work.send(will_follow=not no_wait)
                 sent = True
                 if not no_wait:
-                    work.follow(deadline, progress_line(f"Job {work.name}: "), say if json else show, say)
+                    work.follow(deadline, progress, say if json else show, say)
         except KeyboardInterrupt as interruption:
             code = 128 + getattr(interruption, "number", 2)
             _interrupted(work, may_ask=sent and code == 130)
@@ -72,10 +77,13 @@ def submit(settings: Settings, script: str, timeout: str | None, no_wait: bool, 
     except AmlDaskError as error:
         raise Failure(str(error), result(1), lookup.workspace) from None
     if no_wait:
-        say(work.how_to_follow)
-    elif (job := work.job).exit_code != 0:
-        code = job.exit_code or 1
-        raise Failure(job.detail, result(code), lookup.workspace, code)
+        say(f"{work.how_to_follow} Afterwards `amldask download` brings its files.")
+    else:
+        complaint = work.bring_files()
+        job = work.job
+        if job.exit_code != 0 or complaint:
+            code = job.exit_code or 1
+            raise Failure(f"{job.detail}\n{complaint}".strip(), result(code), lookup.workspace, code)
     if json:
         print_json(lookup.workspace, result(None if no_wait else 0))
     elif no_wait:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from invoke import Collection
 
-from amldask.cli import accounts, deploy, down, init, status, submit, sync, up
+from amldask.cli import accounts, deploy, down, download, init, status, submit, sync, up
 
 namespace = Collection(
     *deploy.TASKS,
@@ -14,6 +14,7 @@ namespace = Collection(
     up.render,
     up.run,
     submit.submit,
+    download.download,
     sync.sync,
     status.status,
     status.logs,

@@ -30,8 +30,10 @@ NEVER = (
     ".amldask-probe-*",
     "amldask-results",
 )
-#: What shows a folder to be an environment, or the code of a rendered job.
-GENERATED = ("pyvenv.cfg", "conda-meta", PACKAGE_ZIP)
+#: The file that marks a folder as a download's. It holds the job's name.
+RESULTS = ".amldask-job"
+#: What shows a folder to be an environment, the code of a rendered job, or a job's results.
+GENERATED = ("pyvenv.cfg", "conda-meta", PACKAGE_ZIP, RESULTS)
 #: These stay out of whatever is stored in the workspace, where others can read it.
 CREDENTIALS = (
     ".netrc",

@@ -57,7 +57,7 @@ LAUNCHER_MODULES = (
     "worker",
     "launcher",
 )
-STANDALONE_MODULES = ("script", "child", "host", "standalone")
+STANDALONE_MODULES = ("script", "results", "job_rules", "child", "host", "standalone")
 
 
 def render_entrypoint(job: JobSpec) -> str:
@@ -85,12 +85,11 @@ def _variables(job: JobSpec) -> dict[str, str]:
     variables = dict(sorted(set_aside.for_job(job.settings.env).items()))
     if job.inputs or job.outputs:
         variables.setdefault("DATASET_MOUNT_CACHE_SIZE", MOUNT_CACHE)
-    if job.project_mount:
+    is_probed = job.project_mount or job.results_mount
+    if is_probed:
         variables.setdefault("HDF5_USE_FILE_LOCKING", "FALSE")  # A mount need have no locks.
     if job.outputs:
-        variables.setdefault(
-            "DATASET_MOUNT_ATTRIBUTE_CACHE_TTL", "0" if job.project_mount else ATTRIBUTE_CACHE
-        )
+        variables.setdefault("DATASET_MOUNT_ATTRIBUTE_CACHE_TTL", "0" if is_probed else ATTRIBUTE_CACHE)
     if job.settings.prologue:
         variables["AMLDASK_NODE_PROLOGUE"] = "\n".join(job.settings.prologue)
     variables["AMLDASK_NODE_SPEC"] = spec

@@ -72,8 +72,11 @@ class JobSpec:
     script: Script | None = None
     code: str | None = None
     component: str | None = None
-    #: The datastore path of `shared`, where that is reached as the job's last output.
+    #: The datastore path of `shared`, where that is reached as the output after the settings'.
     shared_mount: str | None = None
+    #: The datastore path in which a standalone job's nodes share `outputs`, or why they have none.
+    results_mount: str | None = None
+    results_problem: str = ""
 
     @property
     def pool(self) -> str:
@@ -100,7 +103,7 @@ class JobSpec:
     def outputs(self) -> dict[str, str]:
         places = [] if self.share else sorted(self.settings.outputs.items())
         outputs = {self._name("output", place): path for place, path in places}
-        ours = {"shared": self.shared_mount, "project": self.project_mount}
+        ours = {"shared": self.shared_mount, "project": self.project_mount, "results": self.results_mount}
         return outputs | {name: path for name, path in ours.items() if path}
 
     @property
@@ -161,6 +164,8 @@ class JobSpec:
             directory=self.directory,
             project=self.project,
             working_folder=settings.working_folder,
+            results_output=list(self.outputs).index("results") if self.results_mount else None,
+            results_problem=self.results_problem,
             archive=self.archive,
             shared=self.shared,
             gpu=None if self.share and settings.gpu else settings.gpu,  # Locally, any pool name works.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import json
 import os
-import re
 import subprocess
 import sys
 import threading
@@ -20,10 +19,6 @@ RUNNER = (
     "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; "
     "from amldask.node.script import main; main()"
 )
-#: In a job's working folder: what Azure ML keeps or writes itself, and what is ours or Python's.
-NOT_LOST = re.compile(r"outputs|(user_|azureml-)?logs|__pycache__|(amldask-|\.).*|.*\.(py|so)")
-#: The most that is moved to `outputs` unasked, since the nodes bill while Azure ML uploads it.
-MOST_KEPT = 2**30
 
 
 def write(mark: str, line: bytes) -> None:
@@ -48,9 +43,6 @@ class Child:
             variables["MLFLOW_RUN_ID"] = run
         path = script["path"] if folder == code else os.path.join(code, script["path"])
         words = [os.path.join(code, PACKAGE_ZIP), json.dumps(folders), path, *script["arguments"]]
-        if folder == code:
-            with suppress(OSError):
-                os.mkdir(os.path.join(folder, "outputs"))
         self.process = subprocess.Popen(
             [sys.executable, "-c", RUNNER, *words],
             cwd=folder,
@@ -85,19 +77,3 @@ def _relay(mark: str, pipe: IO[bytes]) -> None:
     for piece in pipe:
         for line in piece.splitlines():  # Also at each carriage return, as a progress bar writes them.
             write(mark, line)
-
-
-def keep_new_files(folder: str, present: set[str]) -> None:
-    """Azure ML keeps only `outputs` of the working folder."""
-    room = MOST_KEPT
-    for name in sorted(set(os.listdir(folder)) - present):
-        path, target = Path(folder, name), Path(folder, "outputs", name)
-        if NOT_LOST.fullmatch(name) or path.is_symlink():
-            continue
-        size = sum(each.lstat().st_size for each in (path, *path.rglob("*")))
-        if size > room or target.exists():
-            tell(f"Warning: {name} is lost with the node. Write it under outputs/, or to a shared_path.")
-        else:
-            room -= size
-            path.rename(target)
-            tell(f"{name} would be lost with the node, so it is kept as outputs/{name}.")

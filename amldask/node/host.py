@@ -28,6 +28,8 @@ class Host:
         #: By rank, how many workers each node that has called will start.
         self.nodes: dict[int, int] = {}
         self.told: set[int] = {0}
+        #: By rank, the files that each node which has said its last could not keep, with the reasons.
+        self.left: dict[int, dict[str, str]] = {0: {}}
         self.over, self.reason = asyncio.Event(), ""
         #: Seconds, each counted by the share of all threads that had a task.
         self.busy = 0.0
@@ -42,6 +44,7 @@ class Host:
             )
         self.scheduler.id = spec["scheduler_id"] or self.scheduler.id
         self.scheduler.handlers.update(amldask_join=self.join, amldask_watch=self.watch)
+        self.scheduler.handlers["amldask_leave"] = self.leave
         self.scheduler.handlers["terminate"] = lambda **_: None  # The job ends with the script, not before.
         imports.name_missing_modules(sys.modules["distributed.scheduler"], "on the first node")
 
@@ -63,6 +66,9 @@ class Host:
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self.over.wait(), wait)
         return self.reply(rank)
+
+    def leave(self, rank: int, problems: dict[str, str]) -> None:
+        self.left[rank] = problems
 
     def reply(self, rank: int) -> WatchReply:
         if not self.reason or rank == 0:
@@ -106,11 +112,17 @@ class Host:
             needs = " It needs bokeh in the environment." * isinstance(error, ImportError)
             tell(f"Warning: there is no performance report ({error!r}).{needs}")
 
-    async def dismiss(self, reason: str, timeout: float) -> None:
-        """A node that missed this would take the scheduler for lost, and fail the job."""
+    async def dismiss(self, reason: str, timeout: float, check_time: float) -> None:
+        """Tells the others to stop, and gives those that heard it `check_time` to check their files.
+
+        A node that missed this would take the scheduler for lost, and fail the job.
+        """
         self.reason, deadline = reason, time.monotonic() + timeout
         self.over.set()
         while self.nodes.keys() - self.told and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        deadline = time.monotonic() + check_time
+        while self.told - self.left.keys() and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
         await asyncio.sleep(0.05)  # For the last reply to leave.
         log(f"told {len(self.told) - 1} other nodes to stop")

@@ -20,6 +20,10 @@ ExitReason = Literal["lifetime", "signal", "scheduler", "failure", "script"]
 STDOUT_MARK, STDERR_MARK = "[script] ", "[script stderr] "
 #: In a standalone job: amldask among its code, the report among its outputs, and its scheduler's address.
 PACKAGE_ZIP, REPORT = "amldask-job/amldask.zip", "dask-report.html"
+#: The folder that Azure ML keeps of a job; in it, the script's other files, and the list of all with sizes.
+OUTPUTS = "outputs"
+KEPT_FOLDER = "amldask-files"
+KEPT_LIST = "amldask-files.json"
 STANDALONE_VARIABLE = "AMLDASK_NODE_STANDALONE"
 #: In an archive or a layer, the path of its `Manifest`.
 MANIFEST = "/amldask-manifest.json"
@@ -91,7 +95,7 @@ class Layer(TypedDict):
 class Shared(TypedDict):
     """Where `shared_path` leads, and fsspec's options for it."""
 
-    #: Empty where it is mounted, as the job's last output.
+    #: Empty where it is mounted, as the output after those of the settings.
     root: str
     options: dict[str, Any]
 
@@ -117,6 +121,22 @@ class Sharing(TypedDict):
     writable: bool
     #: Why not for both reading and writing, where that was meant.
     problem: str
+
+
+class FirstNode(TypedDict):
+    """What the first node of a standalone job tells the others of its disk."""
+
+    #: The script's working folder, and the names in it that are ours.
+    folder: str
+    own: list[str]
+    #: Its mount of the job's results. Empty if it has none.
+    mount: str
+
+
+class JobSharing(Sharing):
+    """In a standalone job the shared folder is `outputs`."""
+
+    first: FirstNode
 
 
 class Script(TypedDict):
@@ -159,6 +179,9 @@ class Spec(TypedDict):
     #: Jobs of earlier releases lack these two.
     project: Project | None
     working_folder: str
+    #: Of a standalone job: the number of the output in which its nodes share `outputs`, or why it has none.
+    results_output: int | None
+    results_problem: str
     archive: Archive | None
     shared: Shared | None
     gpu: bool | None

@@ -9,13 +9,13 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from . import imports, shared
 from .caller import Caller
 from .effects import Effects
 from .folders import Folders
-from .messages import CALLERS_FOLDERS, Origin, Sharing, Spec
+from .messages import CALLERS_FOLDERS, JobSharing, Origin, Sharing, Spec
 from .rules import Rules
 from .watch import Watch
 
@@ -48,6 +48,12 @@ def set_up(worker: Any, origin: Origin) -> None:
     os.environ[CALLERS_FOLDERS] = json.dumps(["/"] if is_callers_disk else sharing["places"])
     if is_callers_disk:
         Folders(worker, spec["directory"] or os.getcwd(), None).install()
+    elif spec["script"]:
+        from .job_rules import JobRules  # Only a standalone job has it.
+
+        caller = Caller(worker.scheduler.address, worker.security)
+        rules = JobRules(spec, cast(JobSharing, sharing), caller, worker.local_directory)
+        Folders(worker, rules.code, Watch(rules)).install()
     else:
         caller = Caller(worker.scheduler.address, worker.security)
         Folders(

@@ -113,7 +113,7 @@ def rendered(
     job = described(
         settings, settings.session or OFFLINE, snapshot, by_size or describe.guess_gpu(settings), say
     )
-    job = replace(job, code=f"./{folder.name}")
+    job = replace(job, code=f"./{folder.name}", results_problem="only a job of `amldask submit` mounts it")
     if component:
         job = replace(job, component="dask_" + re.sub(r"[^a-z0-9]+", "_", script.stem.lower())[:200])
     else:

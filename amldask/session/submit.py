@@ -14,7 +14,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from amldask.backends.base import Compute
+from amldask.backends.azure import results
+from amldask.backends.azure.backend import AzureBackend
+from amldask.backends.base import BUILD_LOG, Compute
 from amldask.checks import ceilings
 from amldask.control import tls
 from amldask.control.protocol import Change
@@ -27,8 +29,8 @@ from amldask.jobs.spec import JobSpec, new_session_name, secret_name
 from amldask.node.messages import STDERR_MARK, STDOUT_MARK
 from amldask.planning import cost
 from amldask.planning.job import ABSENT, Job, Reason
-from amldask.planning.words import duration
-from amldask.session import LOCAL_NOTICE, Say, copying, logs, standalone, stop
+from amldask.planning.words import duration, size
+from amldask.session import LOCAL_NOTICE, Say, copying, download, logs, standalone, stop
 from amldask.session.lookup import Lookup
 from amldask.session.session import SHORT, Session
 from amldask.session.sizing import Sizing
@@ -37,6 +39,8 @@ from amldask.store import record
 MARKS = re.compile(f"{re.escape(STDOUT_MARK)}|{re.escape(STDERR_MARK)}")
 #: Seconds for which a job is followed while Azure does not answer.
 SILENCE = 600.0
+#: What a job that is submitted again has of the first.
+RESUBMITTED = ("session", "owner", "pool", "nodes", "script", "scheduler_id", "price", "deadline")
 
 
 class Submission:
@@ -51,12 +55,14 @@ class Submission:
             require_linux("A job with no workspace", "Name a workspace with `amldask init`.")
         #: The job's name, from the moment that it may exist.
         self.name: str | None = None
+        #: Its description, once it is uploaded.
+        self.spec: JobSpec | None = None
 
     @property
     def job(self) -> Job:
         return self.session.jobs[self.name or ""]
 
-    def send(self) -> None:
+    def send(self, will_follow: bool) -> None:
         """Whatever can be checked is checked before anything is uploaded or bought."""
         session, backend = self.session, self.session.backend
         self._make_way()
@@ -70,15 +76,20 @@ class Submission:
                 job = Job(session=session.name, owner=session.owner, pool=spec.pool, nodes=nodes)
                 job.script, job.scheduler_id = self.snapshot.script["path"], spec.scheduler_id
                 job.price, job.deadline = sizing.compute.price, spec.lifetime and time.time() + spec.lifetime
+                spec = self._with_results_mount(spec, job, sizing.compute, will_follow)
                 self._record(job)
             if spec.scheduler_id:
                 spec = replace(
                     spec, key_url=backend.put_secret(secret_name(spec.scheduler_id), tls.new_key())
                 )
             self.say(f"Job {job.name} of session {session.name}: {sizing.offer(nodes, job.deadline)}")
-            session.submit(spec, [job])
-            if job.link:
-                self.say(f"In the studio: {job.link}")
+            self._submit(spec, job)
+
+    def _submit(self, spec: JobSpec, job: Job) -> None:
+        self.spec = spec
+        self.session.submit(spec, [job])
+        if job.link:
+            self.say(f"In the studio: {job.link}")
 
     def _make_way(self) -> None:
         """Also closes the sessions of earlier jobs that were not waited for, and deletes their keys."""
@@ -137,6 +148,21 @@ class Submission:
                 return replace(spec, shared=self.session.backend.shared_storage(self.session.owner))
         return standalone.with_mounted_share(spec, self.snapshot)
 
+    def _with_results_mount(self, spec: JobSpec, job: Job, compute: Compute, will_follow: bool) -> JobSpec:
+        """A mount that Azure ML refuses fails the job, so a doubtful one needs someone to submit again."""
+        backend = self.session.backend
+        if spec.nodes == 1 or not isinstance(backend, AzureBackend):
+            return spec
+        try:
+            is_doubtful = results.Results(backend.access).mount_needs_identity()
+        except BackendError as error:
+            return replace(spec, results_problem=str(error).rstrip("."))
+        if is_doubtful and not compute.has_identity:
+            return replace(spec, results_problem="the workspace's storage takes only nodes with an identity")
+        if is_doubtful and not will_follow:
+            return replace(spec, results_problem="in this workspace it is not mounted with --no-wait")
+        return replace(spec, results_mount=results.mount_of(job.name))
+
     def _uploaded(self, spec: JobSpec) -> JobSpec:
         backend = self.session.backend
         if spec.settings.environment == software.HERE and not self.local:
@@ -156,6 +182,32 @@ class Submission:
 
     def follow(self, deadline: float, progress: Say, stdout: Say, stderr: Say) -> None:
         """Until the job has ended. It raises if the script has not begun by this `time.monotonic()`."""
+        self._follow(deadline, progress, stdout, stderr)
+        failed = self.job
+        if not (self.spec and self.spec.results_mount and self._ran_no_node()):
+            return
+        job = Job(**failed.model_dump(include=set(RESUBMITTED)))
+        self.say(
+            f"Job {failed.name} failed before any node ran, perhaps for its mount of outputs/, so job "
+            f"{job.name} goes without. {failed.detail}"
+        )
+        problem = "Azure ML did not start a job with that mount"
+        with self.session.lock():
+            self.name = job.name
+            self.session.change(Change(jobs=[job]))
+            self._submit(replace(self.spec, results_mount=None, results_problem=problem), job)
+        self._follow(deadline, progress, stdout, stderr)
+
+    def _ran_no_node(self) -> bool:
+        """Only if Azure says so, since the script must not run twice. A failed build would fail again."""
+        job = self.job
+        if job.status != "Failed" or job.reason != "failure" or re.search("(?i)build failed", job.detail):
+            return False
+        with suppress(BackendError):
+            return self.session.backend.log_files(job.name).keys() <= {BUILD_LOG}
+        return False
+
+    def _follow(self, deadline: float, progress: Say, stdout: Say, stderr: Say) -> None:
         session, backend, name = self.session, self.session.backend, self.job.name
         relay, status, answered = Relay(stdout, stderr), "", time.monotonic()
         self.lookup.limit(math.inf)
@@ -207,6 +259,30 @@ class Submission:
         return words.get(status, status.lower()) + "".join(
             f"; the compute reports: {each}" for each in errors
         )
+
+    def bring_files(self) -> str:
+        """Brings what the ended job has kept, as far as that is done unasked. Returns what went wrong."""
+        backend = self.session.backend
+        if not isinstance(backend, AzureBackend):
+            return ""
+        command = f"`amldask download --session {self.session.name}`"
+        self.lookup.limit(math.inf)
+        try:
+            outcome = download.Download(backend, self.job, self.say).run(None, download.UNASKED)
+        except AmlDaskError as error:
+            return f"The job's files were not brought; {command} tries again. {error}"
+        except KeyboardInterrupt:
+            self.say(f"The job has ended. {command} brings the rest of its files.")
+            raise
+        if outcome.files:
+            self.say(outcome.summary)
+        if outcome.left:
+            self.say(f"Another {size(outcome.left)} is kept in the workspace. To bring it, run {command}.")
+        if outcome.complaint:
+            return f"{outcome.complaint}\nTo try again, run {command}."
+        if self.job.exit_code == 0 and not outcome.is_listed:
+            return f"Azure ML has not stored the list of the job's files, so some may be lost. Try {command}."
+        return ""
 
     @property
     def how_to_follow(self) -> str:

@@ -83,16 +83,19 @@ def _uri(name: str) -> str:
 
 
 def _blob(access: Access, name: str) -> Any:
+    return container(access, DATASTORE).get_blob_client(f"{FOLDER}/{name}")
+
+
+def container(access: Access, datastore: str) -> Any:
     """Signed in as the SDK's own uploads are, but with our deadlines, which those lack."""
     datastores = access.ml.datastores
     from azure.ai.ml._artifacts._artifact_utilities import get_datastore_info
-    from azure.storage.blob import BlobClient, ExponentialRetry
+    from azure.storage.blob import ContainerClient, ExponentialRetry
 
-    store = get_datastore_info(datastores, DATASTORE)
-    return BlobClient(
+    store = get_datastore_info(datastores, datastore)
+    return ContainerClient(
         store["account_url"],
         store["container_name"],
-        f"{FOLDER}/{name}",
         credential=store["credential"],
         transport=access.transport,
         retry_policy=ExponentialRetry(

@@ -1,0 +1,36 @@
+"""`amldask download`."""
+
+from __future__ import annotations
+
+from amldask.cli.command import JSON, Failure, Flag, command
+from amldask.cli.output import print_json, say, show
+from amldask.settings import Settings
+
+
+@command(
+    settings=("session", "owner"),
+    flags={"output": Flag("The folder to fill (default: amldask-results/SESSION)."), "json": JSON},
+)
+def download(settings: Settings, output: str | None, json: bool) -> None:
+    """Bring the files of a standalone job that has ended: your latest, or a session's. It resumes."""
+    from amldask.session.download import Download, find_job
+    from amldask.session.lookup import Lookup
+
+    backend, job = find_job(Lookup(settings, creating=False), say)
+    result: dict[str, object] = {"session": job.session, "output": None, "files": []}
+    summary = f"Job {job.name} ran on this machine, so its files are in the folder that it was submitted in."
+    if backend:
+        outcome = Download(backend, job, say).run(output)
+        result |= {"output": str(outcome.folder), "files": outcome.files}
+        summary = outcome.summary
+        if not outcome.is_listed:
+            say(
+                f"Job {job.name} left no list of its files, as when it is cancelled or its first node is "
+                "lost. Storage has only what had reached it of outputs/."
+            )
+        if outcome.complaint:
+            raise Failure(outcome.complaint, result, backend.workspace)
+    if json:
+        print_json(backend.workspace if backend else None, result)
+    else:
+        show(summary)
