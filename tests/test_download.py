@@ -217,6 +217,7 @@ def test_download_resumes_stays_in_its_folder_and_overwrites_nothing_that_differ
     assert asked and not any("=0-" in request.headers["x-ms-range"] for request in asked)
 
     azure.odd_artifacts = []
+    azure.identity_datastore = True
     task("download")
     write(artifacts.folder_of(job := azure.add_job("job-2", "Completed", labels, labels)) / "new", "new")
     assert held(task.json("download", "--session", "old")["output"]) == {"outputs/new": "new"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import threading
 import time
@@ -44,10 +45,12 @@ def find_job(lookup: Lookup, say: Say) -> tuple[AzureBackend | None, Job]:
         backend = lookup.of_record(recorded[-1][1]).backend
     labels = {"dask_owner": lookup.settings.owner} | ({"dask_session": name} if name else {})
     jobs = {job.name: job for job, _ in recorded}  # A listing may lack the newest.
-    jobs |= {job.name: job for job in backend.find(**labels) if job.script}
+    results = Results(backend.access) if isinstance(backend, AzureBackend) else None
+    listed = results.standalone_jobs(labels) if results else backend.find(**labels)
+    jobs |= {job.name: job for job in listed if job.script}
     latest_first = sorted(jobs.values(), key=lambda job: job.submitted, reverse=True)
     names = [job.name for job in latest_first] or [name or ""]
-    job = next(filter(None, map(backend.get, filter(None, names))), None)
+    job = next(filter(None, map(results.job if results else backend.get, filter(None, names))), None)
     if job is None:
         raise AmlDaskError(
             f"You are {lookup.settings.owner}, and have no standalone job"
@@ -110,6 +113,7 @@ class Download:
                 f"Wait for it with `amldask logs --session {job.session} --follow`."
             )
         outcome = Outcome(Path(output).expanduser().absolute() if output else self._usual_folder())
+        _collect_promptly()
         blobs = self._blobs(outcome)
         names = _within(blobs, limit)
         self._total = sum(blobs[name].size for name in names)
@@ -189,6 +193,12 @@ class Download:
             if time.monotonic() - self._told > PROGRESS_INTERVAL:
                 self._told = time.monotonic()
                 self.say(f"{size(self._done)} of {size(self._total)}")
+
+
+def _collect_promptly() -> None:
+    """Commands put off collecting garbage while the SDKs load, but every request leaves some."""
+    gc.freeze()
+    gc.set_threshold(700)
 
 
 def _within(blobs: dict[str, Blob], limit: int | None) -> list[str]:

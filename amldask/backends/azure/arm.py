@@ -63,6 +63,10 @@ class Arm:
         with explained(f"create {short(resource_id)}"):
             return self._send("PUT", resource_id, json=body)
 
+    def post(self, resource_id: str, action: str, body: Json) -> Json:
+        with explained(f"call {action} on {short(resource_id)}"):
+            return self._send("POST", f"{resource_id}/{action}", json=body)
+
     def items(self, scope: str, collection: str, **query: str) -> list[Json]:
         """All pages of a collection of the resource or resource group `scope`."""
         return [item for page in self.pages(scope, collection, **query) for item in page]

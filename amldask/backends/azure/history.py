@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from amldask.backends.azure.arm import Arm, Json, visible
 from amldask.backends.azure.compute import list_price
-from amldask.planning.job import ENDING_STATUSES, FINAL_STATUSES, Price
+from amldask.backends.base import labelled
+from amldask.planning.job import ENDING_STATUSES, FINAL_STATUSES, Job, Price
 
 TIME = re.compile(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d)(\.\d+)?(?:Z|([+-]\d\d:\d\d))?")
 
@@ -56,6 +57,14 @@ def entries(arm: Arm) -> Iterator[Entry]:
             if ours and job["name"] not in before:  # A new job pushes older ones on to the next page.
                 yield _entry(job["name"], fields, job.get("systemData") or {})
         before = {job["name"] for job in page}
+
+
+def job_of(resource: Json) -> Job:
+    """One job, as a backend gives it."""
+    fields = dict(resource.get("properties") or {})
+    fields["tags"] = fields.get("tags") or {}
+    entry = _entry(resource["name"], fields, resource.get("systemData") or {})
+    return labelled(entry.name, entry.status, entry.nodes, entry.labels, entry.created)
 
 
 def _entry(name: str, fields: Json, system: Json) -> Entry:

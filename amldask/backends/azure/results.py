@@ -1,6 +1,7 @@
 """Reads the files that a standalone job has left in the workspace's storage.
 
-The SDK's `jobs.download` holds each file in memory, and takes in any job whose name starts alike.
+The SDK's `jobs.download` holds each file in memory, and takes in any job whose name starts alike. The
+rest of that SDK is not loaded either, since it takes 70 MB.
 """
 
 from __future__ import annotations
@@ -8,11 +9,16 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from amldask.backends.azure import storage
 from amldask.backends.azure.access import Access, explained
+from amldask.backends.azure.arm import Arm, Json
+from amldask.backends.azure.history import job_of
+from amldask.errors import BackendError
 from amldask.node.messages import OUTPUTS
+from amldask.planning.job import Job
 
 ARTIFACTS = "workspaceartifactstore"
 #: Bytes in one request, and entries in one page of a listing.
@@ -45,14 +51,24 @@ class Results:
 
     def __init__(self, access: Access) -> None:
         self.access = access
+        self._arm = Arm(access)
+        self._workspace = access.workspace.resource_id
         self._containers: dict[str, tuple[float, Any]] = {}
         self._lock = threading.Lock()
 
+    def job(self, name: str) -> Job | None:
+        found = self._arm.find(f"{self._workspace}/jobs/{name}")
+        return job_of(found) if found else None
+
+    def standalone_jobs(self, labels: dict[str, str]) -> list[Job]:
+        """Those with these properties. The newest may be missing."""
+        wanted = ",".join(map("=".join, labels.items()))
+        pages = self._arm.pages(self._workspace, "jobs", properties=wanted, listViewType="All")
+        return [job for page in pages for job in map(job_of, page) if job.script]
+
     def mount_needs_identity(self) -> bool:
         """Whether the datastore holds no credential, so that mounting it depends on a node's roles."""
-        with explained(f"find the workspace's datastore {storage.DATASTORE}"):
-            store = self.access.once("datastore", lambda: self.access.ml.datastores.get(storage.DATASTORE))
-        return not store.credentials or str(store.credentials.type).lower().endswith("none")
+        return not _has_credential(self._arm.get(self._datastore_id(storage.DATASTORE))["properties"])
 
     def uploaded(self, job: str) -> dict[str, Blob]:
         """What Azure ML has kept of the `outputs` in the job's working folder, by path in that."""
@@ -64,19 +80,17 @@ class Results:
 
     def read(self, blob: Blob, start: int = 0) -> Iterator[bytes]:
         """In pieces, all of the version that was listed."""
+        for offset in range(start, blob.size, PIECE):
+            yield self._piece(blob, offset)
+
+    def _piece(self, blob: Blob, offset: int) -> bytes:
         from azure.core import MatchConditions
 
-        for offset in range(start, blob.size, PIECE):
-            with explained(f"read from the datastore {blob.datastore}"):
-                piece = self._container(blob.datastore).download_blob(
-                    blob.name,
-                    offset,
-                    min(PIECE, blob.size - offset),
-                    etag=blob.etag,
-                    match_condition=MatchConditions.IfNotModified,
-                )
-                data = piece.readall()
-            yield data
+        length = min(PIECE, blob.size - offset)
+        unchanged = {"etag": blob.etag, "match_condition": MatchConditions.IfNotModified}
+        with explained(f"read from the datastore {blob.datastore}"):
+            container = self._container(blob.datastore)
+            return bytes(container.download_blob(blob.name, offset, length, **unchanged).readall())
 
     def _list(self, datastore: str, prefix: str) -> dict[str, Blob]:
         with explained(f"list the job's files in the datastore {datastore}"):
@@ -93,6 +107,26 @@ class Results:
         with self._lock:
             expiry, client = self._containers.get(datastore, (0.0, None))
             if time.time() > expiry:
-                client = storage.container(self.access, datastore)
+                client = self._connect(datastore)
                 self._containers[datastore] = (time.time() + SIGNATURE_TIME, client)
             return client
+
+    def _connect(self, datastore: str) -> Any:
+        """As the SDK does: with a signature where the datastore hands one out, or else as the caller."""
+        resource_id = self._datastore_id(datastore)
+        store = self._arm.get(resource_id)["properties"]
+        secrets: Json = {}
+        if _has_credential(store):
+            expiring = {"expirableSecret": True, "expireAfterHours": 1}
+            with suppress(BackendError):
+                secrets = self._arm.post(resource_id, "listSecrets", expiring)
+        credential = secrets.get("sasToken") or secrets.get("key") or self.access.credential
+        url = f"https://{store['accountName']}.blob.{self.access.cloud.storage_suffix}"
+        return storage.container(self.access, url, store["containerName"], credential)
+
+    def _datastore_id(self, datastore: str) -> str:
+        return f"{self._workspace}/datastores/{datastore}"
+
+
+def _has_credential(store: Json) -> bool:
+    return (store.get("credentials") or {}).get("credentialsType") not in (None, "None")

@@ -83,20 +83,23 @@ def _uri(name: str) -> str:
 
 
 def _blob(access: Access, name: str) -> Any:
-    return container(access, DATASTORE).get_blob_client(f"{FOLDER}/{name}")
-
-
-def container(access: Access, datastore: str) -> Any:
-    """Signed in as the SDK's own uploads are, but with our deadlines, which those lack."""
+    """Signed in as the SDK's own uploads are."""
     datastores = access.ml.datastores
     from azure.ai.ml._artifacts._artifact_utilities import get_datastore_info
+
+    store = get_datastore_info(datastores, DATASTORE)
+    client = container(access, store["account_url"], store["container_name"], store["credential"])
+    return client.get_blob_client(f"{FOLDER}/{name}")
+
+
+def container(access: Access, account_url: str, name: str, credential: Any) -> Any:
+    """A client with our deadlines, which the SDK's own lack."""
     from azure.storage.blob import ContainerClient, ExponentialRetry
 
-    store = get_datastore_info(datastores, datastore)
     return ContainerClient(
-        store["account_url"],
-        store["container_name"],
-        credential=store["credential"],
+        account_url,
+        name,
+        credential=credential,
         transport=access.transport,
         retry_policy=ExponentialRetry(
             initial_backoff=0, increment_base=2, retry_total=3, random_jitter_range=0
