@@ -222,3 +222,19 @@ def test_download_resumes_stays_in_its_folder_and_overwrites_nothing_that_differ
     write(artifacts.folder_of(job := azure.add_job("job-2", "Completed", labels, labels)) / "new", "new")
     assert held(task.json("download", "--session", "old")["output"]) == {"outputs/new": "new"}
     assert sorted(os.listdir("amldask-results")) == ["old", f"old.{job.name}"]
+
+
+def test_tasks_follow_the_scripts_folder_and_a_restarted_worker_is_set_up_again(azure, task):
+    script = """
+        import os, amldask
+        client = amldask.connect()
+        client.run(lambda: os.environ.update(MODE="exact"))
+        client.restart_workers(list(client.nthreads()))
+        os.chdir("sub")
+        def look():
+            return os.getenv("MODE"), open("name.txt").read()
+        print({client.submit(look, workers=[worker], pure=False).result() for worker in client.nthreads()})
+    """
+    write("name.txt", "top"), write("sub/name.txt", "below")
+    done = task("submit", write("main.py", script), "--code", ".", "--nodes", 2, "--nworkers", 1)
+    assert done.stdout == "{('exact', 'below')}\n"

@@ -57,7 +57,7 @@ LAUNCHER_MODULES = (
     "worker",
     "launcher",
 )
-STANDALONE_MODULES = ("script", "results", "job_rules", "child", "host", "standalone")
+STANDALONE_MODULES = ("repeat", "script", "results", "job_rules", "child", "host", "standalone")
 
 
 def render_entrypoint(job: JobSpec) -> str:

@@ -164,6 +164,7 @@ class JobSpec:
             directory=self.directory,
             project=self.project,
             working_folder=settings.working_folder,
+            repeat_run=settings.repeat_run,
             results_output=list(self.outputs).index("results") if self.results_mount else None,
             results_problem=self.results_problem,
             archive=self.archive,

@@ -59,12 +59,13 @@ class Caller:
     def close(self) -> None:
         if self._process == os.getpid():
             self._process = 0
-            self._running.call_soon_threadsafe(self._stop)
+            asyncio.run_coroutine_threadsafe(self._stop(), self._running)
 
-    def _stop(self) -> None:
-        if self._scheduler:
-            self._scheduler.close_rpc()
-        self._running.call_later(0.1, self._running.stop)
+    async def _stop(self) -> None:
+        try:
+            await (self._scheduler.close_rpc() if self._scheduler else asyncio.sleep(0))
+        finally:
+            self._running.call_soon(self._running.stop)
 
     async def _ask(self, call: dict[str, bytes]) -> Any:
         from distributed.core import rpc

@@ -14,6 +14,7 @@ from . import imports
 from .child import tell
 from .messages import REPORT, About, Spec, WatchReply
 from .prepare import Stop, log
+from .repeat import Remembered
 
 #: Seconds between looks at how busy the workers are, and for making the report.
 SAMPLE, REPORT_TIMEOUT = 0.2, 60
@@ -46,6 +47,8 @@ class Host:
         self.scheduler.handlers.update(amldask_join=self.join, amldask_watch=self.watch)
         self.scheduler.handlers["amldask_leave"] = self.leave
         self.scheduler.handlers["terminate"] = lambda **_: None  # The job ends with the script, not before.
+        if spec["repeat_run"]:
+            Remembered(self.scheduler)
         imports.name_missing_modules(sys.modules["distributed.scheduler"], "on the first node")
 
     async def start(self) -> None:

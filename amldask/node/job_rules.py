@@ -28,7 +28,11 @@ class JobRules(Rules):
         self._seen_by_script = prefixes([*spec["outputs"], *mounts])
 
     def start_of(self, folder: str) -> str:
-        return self.code
+        """The script may have changed its working folder."""
+        top = self._first["folder"]
+        if folder and not (folder + os.sep).startswith(top + os.sep):
+            return self.mirror + folder
+        return self.code + folder[len(top) :]
 
     def place(self, path: str) -> Place | None:
         place = super().place(path)

@@ -171,10 +171,10 @@ class Node:
         )
         watching = asyncio.ensure_future(self.watch(starting))
         await asyncio.wait([starting, watching], return_when=asyncio.FIRST_COMPLETED)
-        if not watching.done() and (problem := starting.exception()):
+        if not watching.done() and (failure := starting.exception()):
             await asyncio.wait([watching], timeout=1)  # Workers are refused when their pool has just ended.
             if not watching.done():
-                raise Stop(f"Cannot start the workers: {problem.__cause__ or problem!r}", 1)
+                raise Stop(f"Cannot start the workers: {failure.__cause__ or failure!r}", 1)
         await watching
 
     async def start_nanny(self, nanny: Any) -> None:

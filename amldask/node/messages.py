@@ -176,9 +176,10 @@ class Spec(TypedDict):
     local: bool
     #: The user's working folder, in which tasks start.
     directory: str | None
-    #: Jobs of earlier releases lack these two.
     project: Project | None
     working_folder: str
+    #: For a standalone job. A session's scheduler has it among its limits.
+    repeat_run: bool
     #: Of a standalone job: the number of the output in which its nodes share `outputs`, or why it has none.
     results_output: int | None
     results_problem: str

@@ -13,7 +13,7 @@ from .prepare import log
 
 def mounts(spec: Spec) -> tuple[str, str]:
     """The writable mount and the read-only one, which follow those of the settings. Empty if not given."""
-    if not (project := spec.get("project")) or not project["mount"]:
+    if not (project := spec["project"]) or not project["mount"]:
         return "", ""
     writable = os.environ.get(f"AMLDASK_NODE_OUTPUT_{len(spec['outputs'])}", "")
     return writable, os.environ.get(f"AMLDASK_NODE_MOUNT_{len(spec['mounts'])}", "")
@@ -21,13 +21,13 @@ def mounts(spec: Spec) -> tuple[str, str]:
 
 def reserved(spec: Spec) -> list[str]:
     """The paths at which the mount may come to lie. Nothing of ours may be put there."""
-    project = spec.get("project")
+    project = spec["project"]
     return project["places"] if project and project["mount"] else []
 
 
 def share(spec: Spec, caller: Caller) -> Sharing:
     """Where only reading works, the read-only mount is used, so that a compiled library's write fails too."""
-    project, (writable, read_only) = spec.get("project"), mounts(spec)
+    project, (writable, read_only) = spec["project"], mounts(spec)
     if not (project and project["mount"]):
         return Sharing(
             places=[], mount="", writable=spec["local"], problem=project["problem"] if project else ""

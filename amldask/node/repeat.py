@@ -34,25 +34,31 @@ class Remembered:
             self.calls = [*(earlier for earlier in self.calls if earlier != call), call]
             if sum(len(part) for known in self.calls for part in known.values()) > MAX_BYTES:
                 self.calls, self.is_whole = [], False
-            self.scheduler.worker_plugins[NAME] = pickle.dumps(Repeat(self.calls, self.is_whole))
+            self.scheduler.worker_plugins[NAME] = _plugin(self.calls, self.is_whole)
         return replies
 
 
-class Repeat:
-    """A worker plugin. A worker takes no task until its plugins are set up."""
+def _plugin(calls: list[dict[str, bytes]], is_whole: bool) -> bytes:
+    """A worker takes no task until its plugins are set up."""
+    import cloudpickle
+    from distributed.diagnostics.plugin import WorkerPlugin
 
-    def __init__(self, calls: list[dict[str, bytes]], is_whole: bool) -> None:
-        self.calls, self.is_whole = calls, is_whole
+    class Repeat(WorkerPlugin):
+        async def setup(self, worker: Any) -> None:
+            await repeat(worker, calls, is_whole)
 
-    async def setup(self, worker: Any) -> None:
-        if not self.is_whole:
-            return _fail_tasks(worker, f"more than {MAX_BYTES // 2**20} MiB were sent with client.run")
-        for call in self.calls:
-            reply = await worker.handlers["run"](None, **call)
-            if reply["status"] != "OK":
-                name = getattr(pickle.loads(call["function"]), "__name__", "...")
-                return _fail_tasks(worker, f"client.run({name}) failed there, with {reply['exception_text']}")
-        return None
+    return cloudpickle.dumps(Repeat())
+
+
+async def repeat(worker: Any, calls: list[dict[str, bytes]], is_whole: bool) -> None:
+    if not is_whole:
+        return _fail_tasks(worker, f"more than {MAX_BYTES // 2**20} MiB were sent with client.run")
+    for call in calls:
+        reply = await worker.handlers["run"](None, **call)
+        if reply["status"] != "OK":
+            name = getattr(pickle.loads(call["function"]), "__name__", "...")
+            return _fail_tasks(worker, f"client.run({name}) failed there, with {reply['exception_text']}")
+    return None
 
 
 def _is_repeatable(reply: Any) -> bool:

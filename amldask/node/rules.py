@@ -53,8 +53,8 @@ class Rules:
     def __init__(self, spec: Spec, sharing: Sharing, caller: Caller, scratch: str) -> None:
         self.sharing, self.caller = sharing, caller
         scratch = os.path.realpath(scratch)
-        self.is_scratch = spec.get("working_folder") == "scratch"
-        project = spec.get("project")
+        self.is_scratch = spec["working_folder"] == "scratch"
+        project = spec["project"]
         self.share = project["share"] if project else ""
         #: Stands for the caller's disk where that is not shared. Tasks start in an empty folder below it.
         self.mirror = os.path.join(os.path.dirname(scratch) if self.is_scratch else scratch, "folder")
@@ -62,7 +62,7 @@ class Rules:
         self.folders = {*(project["places"] if project else ()), spec["directory"] or ""}
         self._outputs = prefixes(spec["outputs"])
         self._own = [
-            scratch,
+            os.path.dirname(os.path.dirname(scratch)),  # The node's scratch folder, which has each worker's.
             sys.prefix,
             sys.base_prefix,
             os.environ.get("AMLDASK_NODE_UNPACKED", ""),

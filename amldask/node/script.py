@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any, Callable  # noqa: UP035
 
 from .imports import add_folders
+from .messages import FOLDER_ANNOTATION
 
 #: Gets each client of the pool just before Dask sets it up.
 OnClient = Callable[[Any], None]
@@ -55,7 +56,20 @@ def run(script: str, arguments: list[str], folders: list[str], on_client: OnClie
         sys.exit(1)
 
 
-def main(on_client: OnClient = lambda client: None) -> None:
+def name_working_folder(client: Any) -> None:
+    """Has a standalone job's tasks start where the script is when it submits them."""
+    import dask
+
+    submit = type(client)._graph_to_futures
+
+    def in_folder(*arguments: Any, **options: Any) -> Any:
+        with dask.annotate(**{FOLDER_ANNOTATION: os.getcwd()}):
+            return submit(client, *arguments, **options)
+
+    client._graph_to_futures = in_folder
+
+
+def main(on_client: OnClient = name_working_folder) -> None:
     run(sys.argv[2], sys.argv[3:], json.loads(sys.argv[1]), on_client)
 
 

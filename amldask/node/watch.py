@@ -37,7 +37,6 @@ EVENTS: dict[str, tuple[str, tuple[int, ...], int | None]] = {
 }
 #: Functions of Python's that open a name under a folder's descriptor, which the event does not say.
 UNDER_A_DESCRIPTOR = ("_rmtree_safe_fd", "_rmtree_safe_fd_step", "_fwalk")
-WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 #: Seconds for the caller to see what a task wrote on the share.
 VISIBLE_TIME = 120.0
 #: How a compiled library says that a file is missing or cannot be written, and what may be a path in that.
@@ -153,7 +152,7 @@ class Watch:
         check, positions, under = EVENTS[event]
         if under is not None and arguments[under] not in (-1, None):
             return
-        if event == "open" and arguments[2] & WRITING:
+        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
             check = "write"
         for position in positions:
             path = "." if arguments[position] is None else arguments[position]

@@ -45,7 +45,8 @@ def upload(job):
 
 @route("GET", f"{WORKSPACE_ID}/datastores/({DATASTORE})")
 def datastore(azure, request, name):
-    found = storage.datastore(azure, request, name)
+    found = storage.datastore(azure, request, storage.DATASTORE)
+    found |= {"id": f"{WORKSPACE_ID}/datastores/{name}", "name": name}
     found["properties"] |= {"containerName": CONTAINER, "isDefault": False}
     return found
 

@@ -87,7 +87,7 @@ def account(azure, request, resource_id):
     return resources.get(azure, resource_id)
 
 
-@route("GET", f"{WORKSPACE_ID}/datastores/(?!{SHARE}$)([^/]+)")
+@route("GET", f"{WORKSPACE_ID}/datastores/(?!{SHARE}$|workspaceartifactstore$)([^/]+)")
 def datastore(azure, request, name):
     rehearsed = azure.datastore_folders and (azure.datastore_folders / name).is_dir()
     if name != DATASTORE and name not in azure.other_datastores and not rehearsed:
