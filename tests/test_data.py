@@ -207,7 +207,7 @@ def test_data_path_reaches_an_output_and_an_asset_from_the_caller_and_from_nodes
     (azure.storage / "lake/clim").mkdir(parents=True)
     for year in (1990, 1991):
         rain = xr.Dataset({"rain": ("year", [year / 10])}, {"year": [year]})
-        rain.to_netcdf(azure.storage / f"lake/clim/{year}.nc", engine="scipy")
+        rain.to_netcdf(azure.storage / f"lake/clim/{year}.nc")
     write("amldask.yaml", f"mounts: {{/data/clim: 'azureml:clim'}}\noutputs: {{/results: {STORE}/out}}")
 
     done = task("run", write("script.py", BY_DATA_PATH), "--nworkers", 1)

@@ -80,7 +80,9 @@ def test_an_edit_restarts_only_what_imported_it_and_old_keys_give_nothing_old(az
 
         load("mylib", "def f(x): return x + 100\ndef g(x): return 0")
         assert client.submit(mylib.f, 5).result() == 105 and pids(client).isdisjoint(before)
-        assert "Your change to mylib waits while results are kept and 1 worker" in warnings_sent(client)
+        assert "Your change to mylib waits while the workers that imported it (1) restart" in warnings_sent(
+            client
+        )
         assert client.gather([first, named, held]) == [6, 1, 8] and len(azure.jobs) == 1
         broken.retry()
         assert broken.result() == 0

@@ -3,9 +3,11 @@
 import glob
 import inspect
 import os
+import pkgutil
 import subprocess
 import sys
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -140,6 +142,7 @@ def test_off_the_share_no_task_misses_or_loses_a_file_in_silence(azure, task, tm
 
         import matplotlib
 
+        metadata.entry_points(), metadata.version("dask"), list(pkgutil.iter_modules())
         inspect.stack(), Path(here, "data/a.csv").resolve(), os.stat(here)
         with tempfile.TemporaryDirectory() as folder:
             os.makedirs(f"{folder}/data/deep")

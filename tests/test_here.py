@@ -126,9 +126,9 @@ def test_a_copy_reaches_the_nodes_and_sync_keeps_live_and_later_ones_up_to_date(
         here.amldask("scheduler-up", "--sleep-after", 1)
         until(lambda: not azure.live_jobs())
         here.amldask("scheduler-up", "--sleep-after", "off")
-        azure.hold = True
-        assert "was not ready" in here.amldask("pool-up", "--timeout", 1, code=1).stderr
-        azure.hold = False
+        azure.fail("PUT", "/jobs/", 403, times=100)
+        assert "Could not submit" in here.amldask("pool-up", code=1).stderr
+        azure.faults.clear()
         assert client.submit(state, pure=False).result()[:3] == (2, 9, True)
         before = uploads(azure), len(azure.jobs)
 

@@ -1,7 +1,6 @@
 """No forgotten node bills. Azure is signed out wherever a limit must work without it."""
 
 import os
-import shutil
 import signal
 import time
 
@@ -34,7 +33,7 @@ def test_the_idle_limit_waits_for_a_long_task_then_warns_and_ends_the_pools(azur
         assert task.json("status")["sessions"][0]["pools"][0]["next_limit"]["limit"] == "held"
 
         azure.signed_out = True
-        shutil.rmtree(os.environ["AMLDASK_HOME"])
+        os.rename(os.environ["AMLDASK_HOME"], "deleted")  # At once, since the scheduler writes there.
         long.release()
         until(lambda: job.status == "Completed")
         assert "unless one runs" in warnings_sent(client)

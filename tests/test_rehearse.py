@@ -63,7 +63,7 @@ def test_it_shows_a_missing_package_and_a_local_path_and_leaves_real_sessions_al
 
     done = subprocess.run([ROOT / "scripts" / "rehearse", "sh", "-c", steps], capture_output=True, text=True)
 
-    assert done.stdout.splitlines()[-3:] == ["wet", "ModuleNotFoundError", "FileNotFoundError"], done.stderr
+    assert done.stdout.splitlines()[-3:] == ["wet", "ModuleNotFoundError", "RuntimeError"], done.stderr
     assert "these jobs would go on billing" in done.stderr
     Path("amldask.yaml").unlink()
     (session,) = task.json("status")["sessions"]

@@ -93,7 +93,7 @@ def test_a_node_has_its_own_packages_and_its_own_disk(azure, task):
         names = [
             name for name in ("rich", "pygments", "numpy", "pytest", "amldask", "pip") if find_spec(name)
         ]
-        return names, [path for path in mine if path.exists()], os.access("/usr/bin", os.W_OK)
+        return names, [path for path in mine if os.access(path, os.F_OK)], os.access("/usr/bin", os.W_OK)
 
     with connect() as client:
         assert [client.run(look, workers=[each])[each] for each in client.nthreads()] == [

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
+from . import caller as callers
 from . import probe
 from .caller import Caller
 from .messages import Sharing, Spec
@@ -28,6 +29,8 @@ def reserved(spec: Spec) -> list[str]:
 def share(spec: Spec, caller: Caller) -> Sharing:
     """Where only reading works, the read-only mount is used, so that a compiled library's write fails too."""
     project, (writable, read_only) = spec["project"], mounts(spec)
+    if project and not project["mount"] and _is_there_already(spec, project["places"][0], caller):
+        return Sharing(places=project["places"][:1], mount=project["places"][0], writable=True, problem="")
     if not (project and project["mount"]):
         return Sharing(
             places=[], mount="", writable=spec["local"], problem=project["problem"] if project else ""
@@ -46,6 +49,21 @@ def share(spec: Spec, caller: Caller) -> Sharing:
     return Sharing(
         places=places, mount=mount and os.path.realpath(mount), writable=not problem, problem=problem
     )
+
+
+def _is_there_already(spec: Spec, folder: str, caller: Caller) -> bool:
+    """A prologue may have mounted a network disk that the caller has at the same path.
+
+    The probe writes in the caller's folder, so it is tried only on one that looks the same.
+    """
+    if spec["working_folder"] == "scratch" or not os.path.isdir(folder) or os.path.realpath(folder) != folder:
+        return False
+    with suppress(OSError):
+        ours = [name for name in os.listdir(folder) if not name.startswith(probe.PREFIX)]
+        theirs = caller.ask(callers.one_beyond, folder, ours)
+        has_ours = all(caller.entries([os.path.join(folder, name) for name in ours[:100]]))
+        return has_ours and not theirs and not probe.problem_with(folder, folder, caller, writing=True)
+    return False
 
 
 def _link(places: list[str], mount: str) -> str:

@@ -22,6 +22,8 @@ FREE = re.compile(r"\.(py|pyc|pyi|so)$|/(__pycache__|\.cache|\.\w+_cache)(/|$)")
 CONFIGURATION = re.compile(
     r"/(\.(?!z(array|group|attrs|metadata))[^/]+(/.*)?|\w+rc|pyproject\.toml|setup\.cfg|tox\.ini)$"
 )
+#: These modules search the import path, or unpack the user's code into it.
+IMPORTING = ("importlib", "_frozen_importlib", "zipimport", "pkgutil", "pkg_resources", "amldask.node.code")
 SYSTEM = ("/proc", "/sys", "/dev")
 LIBRARY = os.path.dirname(os.__file__) + os.sep
 
@@ -60,6 +62,7 @@ class Rules:
         self.mirror = os.path.join(os.path.dirname(scratch) if self.is_scratch else scratch, "folder")
         self._code = os.path.join(scratch, "amldask-code-")
         self.folders = {*(project["places"] if project else ()), spec["directory"] or ""}
+        self._hidden_in_home = os.path.expanduser("~/.")
         self._outputs = prefixes(spec["outputs"])
         self._own = [
             os.path.dirname(os.path.dirname(scratch)),  # The node's scratch folder, which has each worker's.
@@ -102,7 +105,7 @@ class Rules:
             return Place(self.sharing["places"][0] + full[len(mount) :], True)
         if (full + os.sep).startswith(self._shared):
             return Place(full, True)
-        if (full + os.sep).startswith(self._free):
+        if (full + os.sep).startswith((*self._free, self._hidden_in_home)):
             return None
         leaves_mount = path[:1] != os.sep and (os.getcwd() + os.sep).startswith(self._shared)
         return Place(full, False) if leaves_mount or (full + os.sep).startswith(self.watched) else None
@@ -214,7 +217,7 @@ def _is_usual(path: str, writing: bool = False) -> bool:
     frame, by_library = sys._getframe(1), False
     while frame := frame.f_back:  # type: ignore[assignment]
         file = frame.f_code.co_filename
-        if file.startswith("<frozen importlib") or frame.f_globals.get("__name__") == "amldask.node.code":
+        if str(frame.f_globals.get("__name__")).startswith(IMPORTING):
             return True
         if "-packages/" in file:
             by_library = by_library or not re.search(r"-packages/(dask|distributed)/", file)

@@ -133,8 +133,8 @@ class Watch:
         try:
             with self._looking:
                 stray = self.strays.latest()
-            if stray and (place := self.rules.place(stray)):
-                self._fail(self.rules.loses(place.on_caller), list(self._running))
+                if stray and (place := self.rules.place(stray)):
+                    self._fail(self.rules.loses(place.on_caller), list(self._running))
             if use.written and not use.failure:
                 use.failure = self._unseen(use.written)
         finally:

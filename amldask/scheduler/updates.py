@@ -23,7 +23,7 @@ from amldask.environment import tree
 from amldask.errors import AmlDaskError, printable
 from amldask.node import code
 from amldask.node.code import Difference, Tree
-from amldask.planning.words import count, some
+from amldask.planning.words import some
 from amldask.scheduler import dask_internals
 from amldask.scheduler.restart import Restarts
 from amldask.scheduler.server import SessionScheduler
@@ -76,7 +76,7 @@ class Updates(SchedulerPlugin):
     async def _update(self, request: CodeRequest) -> CodeReply:
         process = self.processes.get(request.get("client", ""))
         versions = self.versions.after(request, process)
-        notes = self._held_back(versions) if request.get("sync") or not process else []
+        notes = self._held_back(versions) if request.get("bundles") and not process else []
         new = versions.tree(self.tree["version"] + 1)
         difference = self._difference(new, request)
         changed = [] if tree.is_same(self.tree, new) else self._changed(new, request)
@@ -165,7 +165,7 @@ class Updates(SchedulerPlugin):
         if work := self.restarts.unfinished():
             steps.append(f"earlier work finishes on the old code ({work})")
         if stale:
-            steps.append(f"results are kept and {count(len(stale), 'worker')} restarted on the same nodes")
+            steps.append(f"the workers that imported it ({len(stale):,}) restart, with their results kept")
         return f"Your change to {some(in_use)} waits while {', and '.join(steps)}." if steps else ""
 
     def _held_back(self, versions: Versions) -> list[str]:
