@@ -17,7 +17,7 @@ from tests import guard
 from tests.support import Cli, write
 
 amldask = Cli()
-TASKS, FILES, PAIRS = 20_000, 2_000, 10
+TASKS, FILES, PAIRS = 20_000, 2_000, 6
 WITHOUT = """
     import sys
     def dask_setup(worker):
@@ -59,8 +59,11 @@ def main():
         os.environ["DASK_DISTRIBUTED__WORKER__PRELOAD"] = repr([str(write("without.py", WITHOUT).absolute())])
         amldask("pool-up", "--pool", "big", "--nworkers", 1, "--nthreads", 2)
         with connect() as client:
-            wrapped = client.run(lambda: hasattr(os.stat, "__wrapped__"))
-            assert sorted(wrapped.values()) == [False, True]
+            for pool, is_checked in (("cpu", True), ("big", False)):
+                asking = client.submit(
+                    lambda: hasattr(os.stat, "__wrapped__"), pure=False, resources={f"pool-{pool}": 1}
+                )
+                assert asking.result() == is_checked
             for work, measure in (
                 (f"{TASKS:,} small tasks", small_tasks),
                 (f"{FILES:,} small files", small_files),

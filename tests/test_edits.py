@@ -206,6 +206,8 @@ def test_sync_leaves_a_client_what_it_has_loaded_until_it_goes(azure, task, load
 
 
 KEY = """
+    open("early.py", "w").write("import amldask\\nLATER = 1")
+    import early
     import sys, mylib, dask, amldask
     with amldask.connect() as client:
         print(client.submit(mylib.f, 1).key, dask.delayed(mylib.f, pure=True)(1).key)

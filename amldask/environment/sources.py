@@ -105,7 +105,10 @@ def _read(path: str) -> bytes | None:
 
 
 def _agrees(module: Any, source: bytes) -> bool:
-    """Whether the module can have come from this source, going by its functions and its plain constants."""
+    """Whether the module can have come from this source, going by its functions and its plain constants.
+
+    It may lack some of them yet, since it may be the one that is importing amldask.
+    """
     import psutil
 
     path = module.__spec__.origin
@@ -120,7 +123,7 @@ def _agrees(module: Any, source: bytes) -> bool:
     loaded = [code for code in _functions(module) if code.co_filename == path]
     values = vars(module)
     return compiled.issuperset(loaded) and all(
-        repr(values.get(name)) == repr(value) for name, value in _constants(syntax).items()
+        repr(values.get(name, value)) == repr(value) for name, value in _constants(syntax).items()
     )
 
 
