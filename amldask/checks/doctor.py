@@ -96,7 +96,7 @@ class Doctor:
             "image-build": self.image_build,
             "image-pull": lambda: identities.check_image_pull(arm, resource, self.pool),
             "key-vault": lambda: identities.check_vault(
-                arm, resource, self.pool, self.caller, self.settings.tls
+                arm, resource, self.pool, self.caller, self.settings.tls == "vault"
             ),
             "vault-network": self.vault_network,
             "other-secrets": lambda: identities.check_other_secrets(arm, resource, self.pool),
@@ -228,7 +228,7 @@ class Doctor:
         try:
             return " ".join(reach.check_vault_network(self.arm, topology, each, vault) for each in subnets)
         except AmlDaskError as error:
-            if self.settings.tls or isinstance(error, BackendError):
+            if self.settings.tls == "vault" or isinstance(error, BackendError):
                 raise
             raise Doubt(f"{error} A session with tls would not start.") from None
 

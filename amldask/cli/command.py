@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from itertools import pairwise
+from typing import Any, NoReturn, get_args
 
 from invoke import Collection, Context, Exit, Program, Task
 
@@ -75,11 +76,21 @@ class Command(Task):  # type: ignore[type-arg]
         """Invoke uses the help texts up as it reads them."""
         helps = dict(self.help)
         try:
-            return super().get_arguments(ignore_unknown_help)
+            arguments = super().get_arguments(ignore_unknown_help)
         finally:
             self.help = helps
+        for argument in arguments:
+            if argument.name == "tls" and _is_bare(sys.argv):
+                argument.kind = bool
+        return arguments
 
     __hash__ = Task.__hash__
+
+
+def _is_bare(words: list[str]) -> bool:
+    """Whether --tls stands with no value. Invoke's optional values refuse `run --tls SCRIPT` as ambiguous."""
+    following = (after for word, after in pairwise([*words, ""]) if word == "--tls")
+    return any(word.lower() not in (*get_args(values.Tls), "true", "false") for word in following)
 
 
 def command(
@@ -101,7 +112,7 @@ def command(
     own = dict(flags or {})
     fields = Settings.model_fields
     every = {key: Flag(fields[key].description or "", fields[key].annotation is bool) for key in keys}
-    on_by_default = [key for key in keys if fields[key].default is True]
+    on_by_default = [key for key in keys if fields[key].default is True or key == "tls"]
     every |= {f"no_{key}": Flag(f"Turn {flag(key)} off.", switch=True) for key in on_by_default} | own
 
     def declare(function: Callable[..., int | None]) -> Command:

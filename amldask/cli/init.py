@@ -32,7 +32,7 @@ EXAMPLES = {
         "keep_directory": "/mnt/kept",
         "repeat_run": "false",
         "budget": "40node-hours",
-        "tls": "true",
+        "tls": "vault",
         "host": "10.0.1.4",
         "port": "8786",
         "dashboard_port": "8787",

@@ -144,12 +144,15 @@ def _prepare(
     port, dashboard_port = addresses.choose_ports(settings, host, local, taken)
     stop.delete_keys(session)  # Of the session's dead scheduler.
     layers.clear(session.name)
-    scheduler_id, address = f"Scheduler-{uuid.uuid4()}", f"{'tls' if settings.tls else 'tcp'}://{host}:{port}"
+    scheduler_id, address = (
+        f"Scheduler-{uuid.uuid4()}",
+        f"{'tls' if settings.tls == 'vault' else 'tcp'}://{host}:{port}",
+    )
     own = SchedulerRecord(address=address, id=scheduler_id, dashboard_port=dashboard_port)
     session.launched = True
     # Before the key exists, so that `down` can always delete it.
     bind(session, own, settings.credential, settings=stored[0], limits=stored[1], private=private)
-    if settings.tls:
+    if settings.tls == "vault":
         files.write_atomically(tls.key_path(session.name), key := tls.new_key())
         own.key_url = session.backend.put_secret(secret_name(scheduler_id), key)
         bind(session, own, settings.credential)

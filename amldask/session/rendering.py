@@ -42,7 +42,7 @@ def job_for(settings: Settings) -> JobSpec:
     preflight.check_not_serverless(settings)
     preflight.check_lifetime(settings)
     if settings.scheduler:
-        if settings.tls or settings.scheduler.startswith("tls"):
+        if settings.tls == "vault" or settings.scheduler.startswith("tls"):
             raise AmlDaskError(
                 "A job with TLS needs its session's key. Leave out --scheduler, to use the live session."
             )

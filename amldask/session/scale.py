@@ -92,7 +92,7 @@ class Scaling:
         preflight.check_lifetime(self.settings)
         preflight.check_size(self._stored().over(self.settings), self.least)
         if session.start_settings:
-            sizing, _ = self._size(0, live=False, tls=session.start_settings.values["tls"])
+            sizing, _ = self._size(0, live=False, tls=session.start_settings.values["tls"] == "vault")
             render_job(self._spec(sizing, live=False))
 
     def _apply(self) -> None:

@@ -100,7 +100,7 @@ def rendered(
         raise AmlDaskError("A standalone job runs its own scheduler. Leave out --scheduler.")
     if output not in (None, "-") and not Path(str(output)).parent.is_dir():
         raise AmlDaskError(f"Cannot write {output}: its folder does not exist. Change --output.")
-    if settings.tls:
+    if settings.tls == "vault":
         raise AmlDaskError("A job with TLS needs a key in the vault. Use `amldask submit --tls`.")
     if settings.budget and settings.budget.unit != NODE_HOURS:
         raise AmlDaskError("No price is known offline. Give the budget in node-hours, or give --lifetime.")

@@ -182,7 +182,7 @@ def _join(session: Session, client: SchedulerClient, settings: Settings, on_top:
         raise AmlDaskError(
             f"Session {session.name} has a scheduler of its own. Leave out --scheduler or --session."
         )
-    if settings.tls or client.address.startswith("tls"):
+    if settings.tls == "vault" or client.address.startswith("tls"):
         raise AmlDaskError("TLS works only within the session that made the key. Leave out --scheduler.")
     if (settings.budget and not on_top) or settings.max_nodes:
         raise AmlDaskError(
@@ -198,11 +198,16 @@ def _change_limits(session: Session, settings: Settings, say: Say) -> None:
     if session.scheduler_error or not (session.record and (own := session.record.scheduler)):
         raise AmlDaskError(f"Nothing was changed. {session.scheduler_error or 'The scheduler has ended.'}")
     host, port = host_and_port(own.address)
-    fixed = {"host": host, "port": port, "dashboard_port": own.dashboard_port, "tls": bool(own.key_url)}
+    fixed = {
+        "host": host,
+        "port": port,
+        "dashboard_port": own.dashboard_port,
+        "tls": "vault" if own.key_url else "storage",
+    }
     started = session.record.settings or Stored(created=session.record.created)
     asked = remember(settings, fixed, started.model_copy(update={"values": fixed}))
     for key, value in fixed.items():
-        if asked.values[key] not in (value, False):
+        if asked.values[key] not in (value, "off"):
             raise AmlDaskError(
                 f"Session {session.name} is live with {flag(key)} {value}, which cannot change. "
                 "End it with `amldask down`, or start another with --session."

@@ -121,9 +121,9 @@ class Submission:
         weight = cost.weight(compute.price, settings.budget.unit) if settings.budget else 1
         settings = standalone.within_budget(settings, weight, compute.low_priority)
         sizing = Sizing(settings, compute, self.local, standalone=True)
-        for warning in list(sizing.warnings(None, 0, settings.tls)):
+        for warning in list(sizing.warnings(None, 0, settings.tls == "vault")):
             self.say(f"Warning: {warning}")
-        if self.local or not settings.tls:
+        if self.local or settings.tls != "vault":
             self.say(LOCAL_NOTICE if self.local else standalone.UNENCRYPTED)
         return sizing
 
@@ -132,7 +132,7 @@ class Submission:
         settings = sizing.for_nodes(session.owner)
         spec = standalone.described(settings, session.name, self.snapshot, sizing.gpu, self.say)
         spec = replace(spec, shared_memory=compute.shared_memory, identities=[*compute.identities], code=".")
-        spec = replace(spec, scheduler_id=f"Scheduler-{uuid.uuid4()}" if settings.tls else None)
+        spec = replace(spec, scheduler_id=f"Scheduler-{uuid.uuid4()}" if settings.tls == "vault" else None)
         spec = replace(spec, managed_identity=spec.serverless and compute.has_identity and not self.local)
         if self.local:
             spec = replace(spec, share=sizing.share, directory=os.getcwd())

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from amldask.errors import AmlDaskError, excerpt, suggestion
-from amldask.settings import files
+from amldask.settings import files, values
 from amldask.settings.model import Ceilings, Origin, PoolSettings, Settings
 
 PREFIX = "AMLDASK_"
@@ -127,6 +127,7 @@ def _checked(layer: Layer, base: Path) -> dict[str, Any]:
         reason = reason.replace("Input should be", "it must be")
         shown = f" {excerpt(problem['input'])}" if Settings.model_fields[key].repr else ""
         raise AmlDaskError(f"{layer[key].origin}: cannot use the value{shown}: {reason}.") from None
+    _refuse_bare_lifetime(layer)
     found = {key: getattr(parsed, key) for key in layer}
     for key in found.keys() & {"code", "templates_dir", "keep_directory"}:
         found[key] = _located(found[key], base)
@@ -138,6 +139,15 @@ def _checked(layer: Layer, base: Path) -> dict[str, Any]:
             for item in found["pip"]
         )
     return found
+
+
+def _refuse_bare_lifetime(layer: Layer) -> None:
+    for key in layer.keys() & {"lifetime", "limits"}:
+        value, origin = layer[key]
+        if values.is_bare_and_short(number := value.get("lifetime") if isinstance(value, Mapping) else value):
+            raise AmlDaskError(
+                f"{origin}: a lifetime of {number} has no unit. Give {number}h, {number}m or {number}s."
+            )
 
 
 def is_conda_file(environment: str | None) -> bool:

@@ -145,7 +145,7 @@ class Settings(PoolSettings):
         None, "The dashboard's port on loopback (default: 8787, or a free one)."
     )
     idle_timeout: Duration = key(3600, "End the pools after this long with no task or result (default: 1h).")
-    held_timeout: Duration = key(8 * 3600, "The same while workers hold results (default: 8h).")
+    held_timeout: Duration = key(8 * 3600, "The same while results are held or tasks hang (default: 8h).")
     sleep_after: Duration = key(
         None, "After this long with no task, keep the results and release the nodes (default: off)."
     )
@@ -157,7 +157,9 @@ class Settings(PoolSettings):
     budget: Annotated[Any, PlainValidator(values.budget)] = key(
         None, "End the pools at this spend, such as 40node-hours or 100USD (default: off)."
     )
-    tls: bool = key(False, "Use mutual TLS, with a key made for this session.")
+    tls: Annotated[values.Tls, PlainValidator(values.tls)] = key(
+        "storage", "How the key reaches nodes: storage, vault (also a bare --tls) or off (default: storage)."
+    )
 
     pool: Name = key("cpu", "The pool: the name of an AmlCompute cluster (default: cpu).")
     vm_size: Annotated[str, PlainValidator(values.vm_size)] | None = key(

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 from itertools import permutations
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 NUMBER = r"(\d{1,15}(?:\.\d*)?|\.\d+)"
 SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -20,6 +20,10 @@ BYTES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12} | {
     "ti": 2**40,
 }
 NODE_HOURS = "node-hours"
+#: A hundred years. Timers and dates take no more.
+LONGEST = 36500 * SECONDS["d"]
+#: How a session's key reaches its nodes, or that it has none.
+Tls = Literal["storage", "vault", "off"]
 
 
 class Budget(NamedTuple):
@@ -39,12 +43,32 @@ def duration(value: Any) -> float | None:
     """Seconds, or None for `off`."""
     if is_off(value):
         return None
+    if isinstance(value, float) and value > LONGEST:  # As it may be stored.
+        return LONGEST
     text = str(value.total_seconds() if isinstance(value, timedelta) else value).strip().lower()
     valid = re.fullmatch(rf"{NUMBER}|({NUMBER}\s*[smhd]\s*)+", text)
     parts = re.findall(NUMBER + r"\s*([smhd]?)", text) if valid else []
     if not (seconds := sum(float(number) * SECONDS[unit] for number, unit in parts)):
         raise ValueError("give seconds above zero, a duration such as 90s, 30m, 8h or 2d, or off")
+    if seconds > LONGEST:
+        raise ValueError("give at most 36500d, or off")
     return seconds
+
+
+def is_bare_and_short(value: Any) -> bool:
+    """Whether a number of seconds with no unit is small enough to have been meant as hours or minutes."""
+    return bool(re.fullmatch(NUMBER, text := str(value).strip())) and 0 < float(text) < 60
+
+
+def tls(value: Any) -> Any:
+    word = str(value).strip().lower()
+    if word in ("true", "yes", "on", "y", "t", "1"):
+        return "vault"
+    if word in ("false", "no", "n", "f", "0"):
+        return "off"
+    if word not in get_args(Tls):
+        raise ValueError("give storage, vault or off")
+    return word
 
 
 def budget(value: Any) -> Budget | None:
