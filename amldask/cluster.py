@@ -22,6 +22,7 @@ from distributed.exceptions import WorkerStartTimeoutError
 from distributed.utils import Log, Logs, NoOpAwaitable
 
 from amldask.control import tls
+from amldask.control.ports import plain_address
 from amldask.errors import AmlDaskError, printable, require_linux
 from amldask.jobs.render import render_job
 from amldask.planning.words import shape
@@ -116,6 +117,11 @@ class AMLCluster(Cluster):
         atexit.register(self._at_exit)
         shared.OPEN.append(self._handle.settings)
         data.OPEN.append(self._handle)
+
+    @property
+    def scheduler_address(self) -> str:
+        """Where a plain `Client` of this user's gets in, on this machine. `Client(cluster)` has the key."""
+        return plain_address(self.scheduler_comm.address) if self.scheduler_comm else "<Not Connected>"
 
     async def _connect(self) -> None:
         control = self._handle.session().client

@@ -14,13 +14,27 @@ SECRETS = re.compile(
 COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 #: What a terminal would act on: control characters but tab and newline, and those that reorder text.
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+#: The secrets among sessions' variables that this process has read, each with its name.
+_GIVEN: dict[str, str] = {}
 
 
 def printable(text: str) -> str:
     """Text from anywhere, made safe to show: it drives no terminal and holds no credential."""
     text = COLOURS.sub("", re.sub(r"\r+\n?", "\n", text))
-    text = SECRETS.sub(_hidden, text)
+    text = without_credentials(text)
+    for value, name in list(_GIVEN.items()):
+        text = text.replace(value, f"[the value of {name}]")
     return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def without_credentials(text: str) -> str:
+    return SECRETS.sub(_hidden, text)
+
+
+def never_show(name: str, value: str) -> None:
+    """Has `printable` hide a secret that the user gave. A short one would match ordinary words."""
+    if len(value) >= 6:
+        _GIVEN[value] = name
 
 
 def require_linux(what: str, instead: str = "") -> None:

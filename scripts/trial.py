@@ -57,7 +57,7 @@ def look_around(vault):
             token = "access_token" in json.load(answer)
     return {
         "rank": os.environ.get("AMLDASK_NODE_RANK"),
-        "launcher": len(os.environ["AMLDASK_NODE_LAUNCHER"]),
+        "launcher": os.path.getsize(os.environ["AMLDASK_NODE_PRIVATE"]),
         "token": token,
         "shared_memory": shutil.disk_usage("/dev/shm").total,
         "scratch": shutil.disk_usage(get_worker().local_directory).free,

@@ -20,6 +20,7 @@ import tempfile
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from importlib import import_module, metadata
 from pathlib import Path
 
@@ -219,7 +220,9 @@ def warm_up():
         os.chdir(folder)
         backend = AzureBackend(resolve_workspace(settings := load_settings()))
         backend.compute("cpu"), backend.this_instance()
-        backend.submit("job", render.render_job(describe.describe(settings, "s", "tcp://127.0.0.1:1", False)))
+        job = describe.describe(settings, "s", "tcp://127.0.0.1:1", False)
+        job = replace(job, private_file=backend.store_private_file("private/job.zip", b""))
+        backend.submit("job", render.render_job(job)), backend.delete_private_files(["private/"], [])
         backend.find(dask_session="s"), backend.cancel("job")
         azure.close()
         os.chdir(ROOT)

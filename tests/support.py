@@ -1,5 +1,7 @@
 """Running the commands as a user would, and waiting for what follows."""
 
+import base64
+import io
 import json
 import os
 import socket
@@ -7,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import zipfile
 from pathlib import Path
 
 import psutil
@@ -14,6 +17,7 @@ import psutil
 from amldask.backends.azure.access import Access
 from amldask.control.client import SchedulerClient
 from amldask.settings import Workspace
+from tests.standin import storage
 from tests.standin.server import GROUP, SUBSCRIPTION, WORKSPACE
 
 ROOT = Path(__file__).parent.parent
@@ -141,6 +145,34 @@ def plain_scheduler():
     subprocess.Popen([BIN / "dask", "scheduler", *options], stderr=subprocess.DEVNULL)
     until(SchedulerClient(address := f"tcp://127.0.0.1:{port}").listening)
     return address
+
+
+def private_file(job):
+    """The bytes that a job of the stand-in runs."""
+    if packed := job.definition["environmentVariables"].get("AMLDASK_NODE_PACKED"):
+        return base64.b64decode(packed)
+    return storage.locate(job.azure, job.definition["inputs"]["private_file"]["uri"]).read_bytes()
+
+
+def node_spec(job):
+    """What a job of the stand-in tells its nodes."""
+    spec = json.loads(zipfile.ZipFile(io.BytesIO(private_file(job))).read("spec.json"))
+    for name, value in json.loads(job.definition["environmentVariables"]["AMLDASK_NODE_PER_JOB"]).items():
+        spec[name] = spec[name] | value if isinstance(value, dict) else value
+    return spec
+
+
+def exported(content):
+    """The variables that a private file gives the shell."""
+    lines = base64.b64decode(content.partition(b"\n")[0])
+    pairs = subprocess.check_output(["/bin/sh", "-c", lines + b"\n/usr/bin/env -0"], env={}).split(b"\0")
+    return dict(pair.decode().split("=", 1) for pair in pairs if pair)
+
+
+def command_of(job):
+    """The command of a rendered job, for a node that has its private file where it was rendered."""
+    path = job.get("inputs", {}).get("private_file", {}).get("path", "")
+    return job["command"].replace("${{inputs.private_file}}", path)
 
 
 def submit_file(azure, text, name):

@@ -1,5 +1,6 @@
 """A node's copy imports what the caller would, with its data and variables, or the node says what differs."""
 
+import base64
 import json
 import os
 import py_compile
@@ -13,7 +14,7 @@ import pytest
 
 from amldask import connect
 from amldask.environment import project
-from amldask.jobs.render import packed_launcher
+from amldask.jobs.private import _launcher
 from tests.needs import need
 from tests.standin.nodes import disks_allowed
 from tests.support import write
@@ -30,8 +31,8 @@ print(json.dumps({"archive": archive, "said": " ".join(said), "summary": content
 #: What a launcher does with a copy before it starts workers. A new process then runs the test's program.
 BOOT = """
 import sys; sys.path[:] = filter(None, sys.path)
-import base64, json, os, subprocess, zlib
-exec(zlib.decompress(base64.b64decode(os.environ["LAUNCHER"])), {"__name__": "test"})
+import base64, io, json, os, subprocess, zipfile
+exec(zipfile.ZipFile(io.BytesIO(base64.b64decode(os.environ["LAUNCHER"]))).read("__main__.py"), {"__name__": "test"})
 archive = sys.modules["amldask_node.archive"]
 if archive.VARIABLE not in os.environ:
     archive.enter(json.loads(os.environ["ARCHIVE"]), os.environ["DISK"], os.environ["GIVEN"].split())
@@ -71,7 +72,7 @@ class Copy:
             "GUARD_LOG": os.environ["GUARD_LOG"],
             "AMLDASK_NODE_SPEC": "{}",
             "AMLDASK_NODE_ARCHIVE": self.archive["path"],
-            "LAUNCHER": packed_launcher(),
+            "LAUNCHER": base64.b64encode(_launcher(False)).decode(),
             "ARCHIVE": json.dumps(self.archive),
             "DISK": os.path.abspath("../the disk"),
             "GIVEN": given,

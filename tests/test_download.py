@@ -149,12 +149,12 @@ def test_a_restarted_job_has_none_of_its_earlier_files_and_zarr_stores_are_whole
 def test_a_mount_that_needs_an_identity_is_asked_for_only_where_a_refusal_can_be_mended(azure, task):
     azure.run_jobs = False
     write("a.py", "")
-    for azure.identity_datastore, flags in ((False, ()), (True, ()), (True, ("--spot",))):
+    for azure.identity_datastore, flags in ((False, ()), (True, ()), (True, ("--spot", "--no-tls"))):
         task("submit", "a.py", "--nodes", 2, "--no-wait", *flags)
     keyed, *others = (job.definition for job in azure.jobs.values())
     assert keyed["environmentVariables"]["DATASET_MOUNT_ATTRIBUTE_CACHE_TTL"] == "0"
     assert list(keyed["outputs"]) == ["results"] and not any(job.get("outputs") for job in others)
-    assert "only nodes with an identity" in others[1]["environmentVariables"]["AMLDASK_NODE_SPEC"]
+    assert "only nodes with an identity" in others[1]["environmentVariables"]["AMLDASK_NODE_PER_JOB"]
 
 
 def test_runs_of_a_rendered_file_keep_their_files_apart_and_at_the_end_of_their_lifetime(azure, task):

@@ -229,7 +229,7 @@ def test_the_project_is_at_both_its_paths_and_tasks_start_in_their_clients_folde
     def name(path="name.txt"):
         return Path(path).read_text()
 
-    with connect() as client, Client(client.scheduler.address, set_as_default=False) as plain:
+    with connect() as client, Client(session_status(task)["scheduler"], set_as_default=False) as plain:
         assert client.gather(client.map(name, ["name.txt", "../name.txt", linked / "two/name.txt"])) == [
             "one",
             "top",

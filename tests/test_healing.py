@@ -2,11 +2,14 @@
 
 import json
 import os
+import threading
 
 import pytest
 
 from amldask import connect
+from tests.standin.server import WORKSPACE_ID
 from tests.support import (
+    node_spec,
     own_processes,
     plain_scheduler,
     session_status,
@@ -45,9 +48,7 @@ def test_lost_jobs_are_replaced_in_their_shape_and_inside_the_first_deadline(azu
         running(task, 3)
         assert client.submit(abs, -1).result() == 1 and "lost node" in warnings_sent(client)
 
-    specs = [
-        json.loads(job.definition["environmentVariables"]["AMLDASK_NODE_SPEC"]) for job in azure.jobs.values()
-    ]
+    specs = list(map(node_spec, azure.jobs.values()))
     assert (
         sorted(job.count for job in azure.live_jobs()) == [1, 2] and len({s["deadline"] for s in specs}) == 1
     )
@@ -175,6 +176,23 @@ def test_an_error_in_one_limit_disables_no_other(task, broken):
         until(lambda: not client.nthreads())
         assert "No task ran for 2s" in warnings_sent(client)
     assert f"The check {broken} failed" in task("logs").stdout
+
+
+def test_a_failed_command_leaves_a_pool_that_was_waking_to_wake(azure, task):
+    task("pool-up", "--nworkers", 1, "--sleep-after", 1)
+    until(lambda: not azure.live_jobs())
+    task("scheduler-up", "--sleep-after", "off")
+    asked, over = len(azure.requests), threading.Event()
+    with connect() as client:
+        # A scheduler buys only once it has read the team's ceilings.
+        azure.fail("GET", WORKSPACE_ID + "$", lambda: over.wait(90) and None)
+        waiting = client.submit(abs, -1)
+        until(lambda: any(request.path == WORKSPACE_ID for request in azure.requests[asked:]))
+        azure.fail("PUT", "/jobs/", 403, times=1000)
+        task("pool-up", "--nodes", 3, code=1)
+        azure.faults.clear(), over.set()
+        assert waiting.result(timeout=120) == 1
+    assert pool(task)["target_nodes"] == 1
 
 
 def test_a_failed_command_leaves_a_lost_node_to_be_replaced(azure, task):

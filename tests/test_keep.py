@@ -16,6 +16,7 @@ from amldask import AMLCluster, AmlDaskError, DaskManager, connect
 from tests.support import (
     ROOT,
     kill,
+    node_spec,
     scheduler_process,
     session_status,
     until,
@@ -81,8 +82,8 @@ def test_a_sleeping_session_serves_its_results_and_wakes_what_is_needed_if_signe
             client
         )
         cpu = next(pool for pool in session_status(task)["pools"] if pool["pool"] == "cpu")
-        first = next(iter(azure.jobs.values())).definition["environmentVariables"]["AMLDASK_NODE_SPEC"]
-        assert azure.live_jobs()[0].definition["environmentVariables"]["AMLDASK_NODE_SPEC"] == first
+        first = node_spec(next(iter(azure.jobs.values())))
+        assert node_spec(azure.live_jobs()[0]) == first
         assert cpu["target_nodes"] == 1 and "replacing" not in warnings_sent(client)
 
         again = client.scatter({"b": b"changed"})

@@ -22,7 +22,7 @@ from tests.support import free_port, plain_scheduler
 
 def boot(address, deadline=None, **given):
     """Runs a rendered job's command, as a node does."""
-    spec = describe(load_settings(nworkers=1, **given), "s", address, gpu=False)
+    spec = describe(load_settings(nworkers=1, tls="off", **given), "s", address, gpu=False)
     job = yaml.safe_load(render_job(replace(spec, deadline=deadline)))
     variables = os.environ | job["environment_variables"] | {"AMLDASK_NODE_PYTHON": sys.executable}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

@@ -20,7 +20,7 @@ from tests.support import session_status, until, write
 
 FOLDER = Path(__file__).with_name("parity")
 PROGRAMS = sorted(FOLDER.glob("programs/*.py"))
-USUAL_SEEDS = (9, 19, 44)
+USUAL_SEEDS = (10, 19, 89)
 SEEDS = range(int(os.environ["PARITY_SEEDS"])) if "PARITY_SEEDS" in os.environ else USUAL_SEEDS
 #: The only errors that may stand for an answer, each with the disturbance or the place that excuses it.
 EXCUSED = {

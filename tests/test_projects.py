@@ -4,16 +4,17 @@ import json
 import os
 import resource
 import sys
+import zipfile
 from importlib import metadata
 from pathlib import Path
 
 import dask
 import dask.array as da
 import pytest
-import yaml
 from distributed import Client, get_worker
 
 from amldask import AMLCluster, AmlDaskError, connect, shared_path
+from amldask.control.ports import plain_address
 from amldask.environment import code
 from amldask.environment.conda import read_conda_file
 from amldask.environment.requirements import requirement_lines
@@ -115,8 +116,8 @@ def test_a_section_with_every_line_commented_out_does_not_travel(cli):
         Path.home() / ".config/dask/a.yaml",
         "distributed:\n  worker:\n    # daemon: false\n  scheduler:\n    worker-ttl: null\n",
     )
-    text = cli("render", "--scheduler", "tcp://10.0.0.4:8786").stdout
-    config = json.loads(yaml.safe_load(text)["environment_variables"]["AMLDASK_NODE_SPEC"])["config"]
+    private = cli.json("render", "--scheduler", "tcp://10.0.0.4:8786")["private_file"]
+    config = json.loads(zipfile.ZipFile(private).read("spec.json"))["config"]
     assert config["distributed"]["scheduler"] == {"worker-ttl": None}
     assert config["distributed"].get("worker", {}) is not None
 
@@ -155,7 +156,7 @@ def test_tasks_do_what_they_do_on_a_local_cluster_and_a_missing_module_fails_onl
         monkeypatch.syspath_prepend("only_here")
         from private_tool import work
 
-        plain = Client(client.scheduler.address, set_as_default=False)
+        plain = Client(plain_address(client.scheduler.address), set_as_default=False)
         for function, module, place in (
             (through_rich, "rich", "on the nodes"),
             (through_rich(), "rich", "on the nodes"),

@@ -115,7 +115,9 @@ def test_a_crashed_session_of_the_release_keeps_its_tls_and_history(azure, task,
     release("-m", "amldask", "pool-up", "--session", "old", "--tls", "--no-wait")
     kill(scheduler_process())
 
-    assert task("scheduler-up", "--session", "old").stdout.startswith("tls://")
+    (first,) = azure.secrets
+    task("scheduler-up", "--session", "old")
+    assert len(azure.secrets) == 1 and first not in azure.secrets
 
     assert [job["name"] for job in session_status(task)["history"]] == list(
         azure.jobs
@@ -124,8 +126,8 @@ def test_a_crashed_session_of_the_release_keeps_its_tls_and_history(azure, task,
         assert json.load(file)["format"] == 2
 
 
-def test_a_job_that_the_release_rendered_joins_a_new_scheduler(azure, task, release):
-    address = task.json("scheduler-up")["scheduler"]
+def test_a_job_that_the_release_rendered_joins_a_new_scheduler_that_has_no_key(azure, task, release):
+    address = task.json("scheduler-up", "--no-tls")["scheduler"]
     submit_file(azure, release("-m", "amldask", "render", "--scheduler", address, "--nworkers", 1), "old")
     with connect() as client:
         assert client.submit(abs, -1).result() == 1

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,11 +16,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from amldask import AmlDaskError, connect
+from amldask.jobs import private
 from amldask.jobs.render import ENTRYPOINT, JOB, render_entrypoint, render_job
 from amldask.session.rendering import job_for
 from amldask.settings import load_settings
 from tests.needs import need_program
-from tests.support import write
+from tests.support import exported, write
 
 ADDRESS = "tcp://10.0.1.4:8786"
 MOUNTS = {"/data": "azureml://datastores/store/paths/a b", "/models": "azureml:weights"}
@@ -52,7 +54,7 @@ AWKWARD = [
 
 
 def described(**given):
-    return job_for(load_settings(scheduler=ADDRESS, **given))
+    return replace(job_for(load_settings(scheduler=ADDRESS, **given)), private_file="/private.zip")
 
 
 def loaded(text):
@@ -68,7 +70,13 @@ def test_the_sdk_loads_a_plain_job(task):
     assert (job.distribution.type, job.distribution.process_count_per_instance) == ("pytorch", 1)
     labels = {"dask_session": "s", "dask_pool": "cpu", "dask_role": "worker"}
     assert labels.items() <= job.tags.items() and labels.items() <= job.properties.items()
-    assert not [name for name in job.environment_variables if name.startswith("DASK_")]
+    assert (job.environment_variables["DASK_SCHEDULER"], job.environment_variables["DASK_POOL"]) == (
+        ADDRESS,
+        "cpu",
+    )
+    assert (
+        "so the job has none" in done.stderr and os.stat(job.inputs["private_file"].path).st_mode & 0o77 == 0
+    )
     assert job.command == task("render", "--scheduler", ADDRESS, "--script").stdout
     assert job.environment.conda_file["dependencies"][0] == "python={}.{}".format(*sys.version_info)
 
@@ -85,7 +93,7 @@ def test_the_sdk_loads_a_job_with_everything():
         3720,
         "4711",
     )
-    assert [each.path for each in job.inputs.values()] == [MOUNTS["/data"], "weights@latest"]
+    assert [each.path for each in job.inputs.values()][1:] == [MOUNTS["/data"], "weights@latest"]
     assert "='${{inputs.mount_1}}'" in job.command
 
 
@@ -103,9 +111,9 @@ def test_the_same_input_gives_the_same_text_and_no_azure_is_imported(cli):
     assert len(texts) == 1
 
 
-@pytest.mark.parametrize("mounts", [{}, MOUNTS])
-def test_the_entrypoint_is_posix_sh_and_execs_the_workers(mounts):
-    script = write("entrypoint.sh", render_entrypoint(described(mounts=mounts)))
+@pytest.mark.parametrize("given", [{"tls": "off"}, {"mounts": MOUNTS}])
+def test_the_entrypoint_is_posix_sh_and_execs_the_workers(given):
+    script = write("entrypoint.sh", render_entrypoint(described(**given)))
     checked = subprocess.run(
         [need_program("shellcheck"), "--shell=sh", script], capture_output=True, text=True
     )
@@ -141,11 +149,10 @@ def test_any_value_is_rendered_intact_or_refused_by_name(text):
     spec = replace(described(**values), dask_config={"array": {"note": "${{x}}" + text}})
     job = loaded(render_job(spec))
 
-    variables = job.environment_variables
+    variables = exported(content := private.content(spec, None))
     assert variables["A"] == variables["AMLDASK_NODE_PROLOGUE"] == job.tags["a" + text[:50]] == text
-    launcher = json.loads(variables["AMLDASK_NODE_SPEC"])
+    launcher = json.loads(zipfile.ZipFile(io.BytesIO(content)).read("spec.json"))
     assert (launcher["local_directory"], launcher["config"]) == (text, spec.dask_config)
-    assert "$" not in variables["AMLDASK_NODE_SPEC"]
     assert job.command == render_entrypoint(described())
 
 

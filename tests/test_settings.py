@@ -19,7 +19,7 @@ from amldask.settings.layers import ADDITIVE, flag
 from amldask.settings.model import PoolSettings
 from amldask.store import record
 from tests.standin.server import GROUP, SUBSCRIPTION, WORKSPACE
-from tests.support import free_port, scheduler_process, write
+from tests.support import exported, free_port, node_spec, private_file, scheduler_process, write
 
 COUNTS = {"2": 2, "3": 3, "4": 4}
 DURATIONS = {"90": 90, "1h30m": 5400, "2d": 172800}
@@ -39,7 +39,8 @@ THREE_VALUES = {
     "working_folder": {"scratch": "scratch", "Auto": "auto", "SCRATCH": "scratch"},
     "fallback": WORDS,
     **dict.fromkeys(["environment", "local_directory", "vm_size"], WORDS),
-    **dict.fromkeys(["tls", "gpu", "install_at_boot", "spot", "repeat_run"], SWITCHES),
+    **dict.fromkeys(["gpu", "install_at_boot", "spot", "repeat_run"], SWITCHES),
+    "tls": {"true": "vault", "False": "off", "Storage": "storage"},
     **dict.fromkeys(["code", "templates_dir"], FOLDERS),
     "backend": {"azure": "azure", "Local": "local", "AZURE": "azure"},
     "credential": {word: word for word in ("cli", "default", "environment")},
@@ -156,7 +157,11 @@ def test_the_nearest_file_is_read_and_its_paths_start_from_it(monkeypatch):
         ("pools:\nbig:\nnodes: 3", "line 2, big: 'big' is not a setting"),
         ("limits: {node: 3}", "Did you mean 'nodes'?"),
         ("limits: {nodes: 0}", "greater than or equal to 1"),
-        ("tls: maybe", "give true or false"),
+        ("tls: maybe", "give storage, vault or off"),
+        ("spot: maybe", "give true or false"),
+        ("lifetime: 4", "a lifetime of 4 has no unit. Give 4h, 4m or 4s"),
+        ("limits: {lifetime: 8}", "a lifetime of 8 has no unit"),
+        ("sleep_after: 999999999999999d", "give at most 36500d, or off"),
         ("backend: aws", "it must be 'local' or 'azure'"),
         ("memory_limit: 4", "with its unit"),
         ("lifetime: " + "9" * 400, "give seconds above zero"),
@@ -263,8 +268,8 @@ def test_each_setting_reaches_the_job_or_the_scheduler(azure, task, monkeypatch,
     result = task.json("pool-up", "--no-wait", *flags)
 
     (job,) = azure.jobs.values()
-    definition, variables = job.definition, job.definition["environmentVariables"]
-    spec = json.loads(variables["AMLDASK_NODE_SPEC"])
+    definition, variables = job.definition, exported(private_file(job))
+    spec = node_spec(job)
     assert (result["backend"], result["workspace"], job.cluster, job.count) == ("azure", WORKSPACE, "big", 3)
     assert spec == spec | {
         "session": "distinct",

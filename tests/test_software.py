@@ -18,7 +18,8 @@ from azure.ai.ml import load_job
 from amldask import AmlDaskError, connect
 from amldask.environment import software
 from amldask.jobs.describe import PYTHON, describe
-from amldask.jobs.render import LAUNCHER_MODULES, STANDALONE_MODULES, render_job
+from amldask.jobs.private import LAUNCHER_MODULES, STANDALONE_MODULES
+from amldask.jobs.render import render_job
 from amldask.settings import load_settings
 from amldask.settings.dask_config import shared_dask_config
 from tests.needs import need
@@ -242,7 +243,7 @@ def test_variables_the_prologue_and_dasks_config_take_effect_and_no_key_travels(
         at_start = psutil.Process().environ()
         return at_start, (memory.memory_target_fraction, memory.memory_spill_fraction, child.exitcode, files)
 
-    with connect(security=False) as client:
+    with connect() as client:
         at_start, effects = client.submit(on_worker, resources={"FAST_DISK": 2}).result(timeout=60)
         on_scheduler = client.run_on_scheduler(
             lambda dask_scheduler: (

@@ -12,7 +12,7 @@ from amldask import AmlDaskError, DaskManager
 from amldask.mapping import checkpoint, identity
 from amldask.store import files, record, usage
 from tests.standin.server import GROUP, SUBSCRIPTION, WORKSPACE
-from tests.support import session_status, write
+from tests.support import exported, private_file, session_status, write
 
 RECORD_1 = {
     "format": 1,
@@ -128,10 +128,10 @@ def test_a_session_of_format_2_is_resumed_whole(azure, task):
     write(Path(files.session_folder("old"), "record.json"), json.dumps(RECORD_2))
     write(usage.path("old"), USAGE_2)
 
-    assert task.json("pool-up", "--session", "old", "--no-wait")["scheduler"].startswith("tls://")
+    task("pool-up", "--session", "old", "--no-wait")
 
     (job,), status = azure.jobs.values(), session_status(task)
-    assert (job.count, job.definition["environmentVariables"]["A"]) == (2, "1")
+    assert (job.count, exported(private_file(job))["A"], len(azure.secrets)) == (2, "1", 1)
     assert status["limits"] == {"idle_timeout": None, "held_timeout": 60, "budget": "100 node-hours"}
     assert status["node_hours"] == 2 and [each["name"] for each in status["history"]] == ["job-1", "job-2"]
 

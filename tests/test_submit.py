@@ -18,7 +18,7 @@ from tests.needs import need
 from tests.standin.nodes import disks_allowed
 from tests.standin.server import GROUP, SUBSCRIPTION, WORKSPACE
 from tests.standin.workspace import cluster
-from tests.support import BIN, ROOT, own_processes, session_status, submit_file, until, write
+from tests.support import BIN, ROOT, node_spec, own_processes, session_status, submit_file, until, write
 
 SLEEPS = "import time; print('begun'); time.sleep(600)"
 STORE = "azureml://datastores/workspaceblobstore/paths"
@@ -58,7 +58,7 @@ def test_flights_gives_the_same_numbers_through_run_submit_and_a_rendered_file(a
         job = list(azure.jobs.values())[-1]
         assert done.stdout.partition("Node ")[0] == expected and done.stdout.count("Node ") == 3
         assert all(f"at {address}: processes=1" in job.log() for address in addresses)
-        assert list(Path("amldask-results").glob("*/delays.png")) and "Without --tls" in done.stderr
+        assert list(Path("amldask-results").glob("*/delays.png"))
         assert "Dask Performance Report" in (job.outputs / "dask-report.html").read_text()
         assert "workers busy for" in done.stderr and "USD" in done.stderr
 
@@ -141,7 +141,7 @@ def test_a_job_that_is_not_waited_for_is_found_from_another_machine_and_its_key_
     )
     (job,) = laptop.jobs.values()
     assert (result["jobs"], result["exit_code"]) == ([job.name], None) and len(laptop.secrets) == 1
-    assert json.loads(job.definition["environmentVariables"]["AMLDASK_NODE_SPEC"])["deadline"]
+    assert node_spec(job)["deadline"]
     until(lambda: "[script] tls://" in job.log())
     assert "is in use" in task("submit", "a.py", "--session", result["session"], code=1).stderr
 
@@ -261,7 +261,7 @@ def test_the_example_pipeline_runs_its_two_steps(azure, monkeypatch):
     monkeypatch.setenv("AMLDASK_ENV", "NOTE=it's $HOME")
     subprocess.run(["example/render.sh"], check=True)
     component = load_component("example/summarise.yaml")
-    assert (list(component.inputs), list(component.outputs)) == (["readings"], ["summary"])
+    assert (list(component.inputs), list(component.outputs)) == (["private_file", "readings"], ["summary"])
     assert component._validate().passed and component.is_deterministic is False
     assert "environment_variables" not in yaml.safe_load(Path("example/summarise.yaml").read_text())
 

@@ -1,7 +1,6 @@
 """A session keeps what was asked of it: over other commands, limits, crashes and restarts."""
 
 import fcntl
-import json
 import os
 import shutil
 import subprocess
@@ -11,11 +10,17 @@ import pytest
 
 from amldask import AMLCluster, AmlDaskError, connect
 from amldask.store import files, record
-from tests.support import kill, own_processes, scheduler_process, session_status, until, write
-
-
-def spec(job):
-    return json.loads(job.definition["environmentVariables"]["AMLDASK_NODE_SPEC"])
+from tests.support import (
+    exported,
+    kill,
+    node_spec,
+    own_processes,
+    private_file,
+    scheduler_process,
+    session_status,
+    until,
+    write,
+)
 
 
 def test_no_command_lowers_a_live_limit_to_the_files(azure, task):
@@ -46,7 +51,7 @@ def test_a_ceiling_is_read_afresh_and_never_taken_for_a_flag(azure, task):
     write("amldask.yaml", "limits: {lifetime: 1h, nodes: 3}")
     task("pool-up", "--nodes", 3, "--no-wait")
 
-    first, second, third = (spec(job)["deadline"] - job.created for job in azure.jobs.values())
+    first, second, third = (node_spec(job)["deadline"] - job.created for job in azure.jobs.values())
     assert (round(first / 3600), round(third / 3600)) == (48, 1) and second < first
 
 
@@ -63,7 +68,7 @@ def test_after_a_crash_a_session_has_its_limits_tls_spend_and_pools(azure, task)
 
     resumed = task("scheduler-up", "--session", "s")
 
-    assert resumed.stdout.startswith("tls://") and "reuses its stored settings" in resumed.stderr
+    assert len(azure.secrets) == 1 and "reuses its stored settings" in resumed.stderr
     assert "teal" not in resumed.stderr and "brings a pool back as it was: cpu" in resumed.stderr
     status = session_status(task)
     assert status["limits"] == {"idle_timeout": 10800, "held_timeout": 28800, "budget": "9 node-hours"}
@@ -95,9 +100,9 @@ def test_a_pool_keeps_its_settings_until_down_clears_them(azure, task):
     again = task("pool-up", "--no-wait", "--env", "B=2", "--lifetime", "1h").stderr
 
     (job,) = azure.live_jobs()
-    variables = job.definition["environmentVariables"]
+    variables = exported(private_file(job))
     assert (job.count, variables["A"], variables["B"]) == (2, "1", "2")
-    assert "pluggy>=1" in spec(job)["required"] and not record.read("s").pools["cpu"].replace
+    assert "pluggy>=1" in node_spec(job)["required"] and not record.read("s").pools["cpu"].replace
     assert "--pip: pluggy>=1" in again and "--nodes: 2" in again and "`amldask down --pool cpu`" in again
     refused = task("pool-up", "--pip", "iniconfig", code=1).stderr
     assert (
@@ -108,7 +113,7 @@ def test_a_pool_keeps_its_settings_until_down_clears_them(azure, task):
         task("down", *clearing)
         assert "reuses" not in task("pool-up", "--no-wait").stderr
         (job,) = azure.live_jobs()
-        assert job.count == 1 and "A" not in job.definition["environmentVariables"]
+        assert job.count == 1 and "A" not in exported(private_file(job))
         task("pool-up", "--nodes", 2, "--no-wait")
 
 
@@ -138,7 +143,7 @@ def test_scale_changes_only_the_size(azure, monkeypatch, capsys, quick_polls):
         with pytest.raises(AmlDaskError, match="ceiling of 3"):
             cluster.scale(nodes=4)
         shapes = [
-            (job.count, spec(job)["nworkers"], job.definition["tags"]["a"]) for job in azure.live_jobs()
+            (job.count, node_spec(job)["nworkers"], job.definition["tags"]["a"]) for job in azure.live_jobs()
         ]
         assert shapes == [(1, 2, "b"), (2, 2, "b")]
     assert capsys.readouterr().err.count("of your code") == 1

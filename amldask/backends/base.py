@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,8 @@ from amldask.settings import Workspace, values
 
 #: Among a job's logs, that of its image build. The others are named by rank.
 BUILD_LOG = "build"
+#: The name of a rendered job's private file, which `az` keeps as it uploads it.
+RENDERED_FILE = "amldask-private.zip"
 
 
 def labelled(name: str, status: str, nodes: int, labels: Mapping[str, object], created: float | None) -> Job:
@@ -26,7 +28,7 @@ def labelled(name: str, status: str, nodes: int, labels: Mapping[str, object], c
     job = Job(name=name, status=status, nodes=nodes, session=label("session"), owner=label("owner"))
     job.pool, job.submitted = label("pool"), created or job.submitted
     job.state = State.FINAL if status in FINAL_STATUSES else State.REQUESTED
-    job.script = label("script") or None
+    job.script, job.private = label("script") or None, label("private")
     with suppress(ValueError):
         job.scheduler = None if job.script else values.scheduler_address(label("scheduler"))
         job.scheduler_id = values.name(label("scheduler_id"))
@@ -133,6 +135,12 @@ class Backend(Protocol):
 
     def upload_code(self, folder: Path) -> str:
         """Stores a job's code, and returns how the job names it."""
+
+    def store_private_file(self, name: str, content: bytes) -> str:
+        """Stores it unless it is there, and returns how a job names it."""
+
+    def delete_private_files(self, prefixes: Collection[str], rendered: Collection[str]) -> None:
+        """Those whose names start so, and those of these inputs that `az` uploaded for a rendered file."""
 
     def put_secret(self, name: str, value: str) -> str:
         """Stores a secret that nodes can read, and returns its URL."""

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import os
+import shlex
 import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -66,8 +67,9 @@ class LocalBackend:
             variables.pop("OPENBLAS_NUM_THREADS", None)
         variables |= {"AMLDASK_NODE_PYTHON": sys.executable, **document["environment_variables"]}
         variables = set_aside.for_this_machine(variables)
+        private_file = document.get("inputs", {}).get("private_file", {}).get("path", "")
         definition = {
-            "command": document["command"],
+            "command": document["command"].replace("'${{inputs.private_file}}'", shlex.quote(private_file)),
             "nodes": document["resources"]["instance_count"],
             "timeout": document.get("limits", {}).get("timeout"),
             "labels": {**document.get("tags", {}), **document["properties"]},
@@ -162,6 +164,16 @@ class LocalBackend:
         with _explained("keep the job's code"):
             kept = Path(tempfile.mkdtemp(prefix="code-", dir=files.runtime_folder()))
             return str(shutil.copytree(folder, kept, dirs_exist_ok=True))
+
+    def store_private_file(self, name: str, content: bytes) -> str:
+        with _explained("store the job's private file"):
+            files.write_atomically(path := files.runtime_folder() / name, content)
+        return str(path)
+
+    def delete_private_files(self, prefixes: Collection[str], rendered: Collection[str]) -> None:
+        for prefix in prefixes:
+            for path in files.runtime_folder().glob(f"{prefix}*"):
+                path.unlink(missing_ok=True)
 
     def put_secret(self, name: str, value: str) -> str:
         path = files.runtime_folder() / f"{name}.json"

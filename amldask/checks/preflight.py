@@ -17,7 +17,6 @@ from amldask.jobs.describe import PYTHON, installed_versions
 from amldask.node.layout import Layout, port_shortage
 from amldask.planning.words import count, duration, size
 from amldask.settings import Settings
-from amldask.settings.dask_config import SECRET_LIKE
 from amldask.settings.layers import is_conda_file
 
 DAY = 86400
@@ -123,7 +122,7 @@ def longest_job(low_priority: bool) -> float:
 
 
 def check_cluster(
-    settings: Settings, cluster: Compute, instance: Instance | None, needed: int, more: int, tls: bool
+    settings: Settings, cluster: Compute, instance: Instance | None, needed: int, more: int, by_vault: bool
 ) -> Iterator[str]:
     """Raises unless the cluster can give `needed` nodes, `more` of them new, and yields warnings."""
     name = cluster.name
@@ -137,15 +136,15 @@ def check_cluster(
             f"The quota for {cluster.size} allows {count(cluster.quota_nodes, 'node')}, not {needed}. "
             "Ask for fewer, or request more quota in the studio."
         )
-    if tls and cluster.serverless and not cluster.has_identity:
+    if by_vault and cluster.serverless and not cluster.has_identity:
         raise AmlDaskError(
             "The workspace has no user-assigned identity, so serverless nodes cannot read the TLS key from "
-            "Key Vault. Give it one, or use a cluster that has an identity."
+            "Key Vault. Give it one, use a cluster that has an identity, or give `--tls storage`."
         )
-    if tls and not cluster.has_identity:
+    if by_vault and not cluster.has_identity:
         raise AmlDaskError(
             f"Cluster {name} has no managed identity, so its nodes cannot read the TLS key from Key Vault. "
-            "Give it one; `amldask doctor` checks its access."
+            "Give it one, whose access `amldask doctor` checks, or start the session with `--tls storage`."
         )
     check_mounts(settings)
     check_image_build(settings, cluster)
@@ -187,17 +186,6 @@ def check_packages(settings: Settings) -> str:
     lines = software.built_environment(needs, False, conda)["conda_file"]["dependencies"][-1]["pip"]
     refuse_conflicts(lines, ours=needs.advised)
     return "The versions pinned for the nodes fit together."
-
-
-def check_variables(settings: Settings) -> Iterator[str]:
-    lines = [] if settings.environment == software.HERE else requirement_lines(settings.pip)
-    if any(re.search(r"://[^/\s]+@", line) and "git@" not in line for line in lines):
-        yield "A --pip URL holds a password or token, and every reader of the workspace can see it."
-    for variable in filter(SECRET_LIKE.search, settings.env):
-        yield (
-            f"{variable} looks like a secret, and every reader of the workspace can see a job's variables. "
-            "Keep it in Key Vault instead."
-        )
 
 
 def check_layout(settings: Settings, layout: Layout, cores: int | None, memory: int | None) -> Iterator[str]:

@@ -16,7 +16,7 @@ from amldask.cli.command import spare_the_collector
 from amldask.cli.output import say, show
 from amldask.errors import AmlDaskError, require_linux
 from amldask.jobs.spec import JobSpec, new_session_name
-from amldask.settings import load_settings
+from amldask.settings import load_settings, values
 
 #: Seconds for a scheduler that a script has only just put in the background.
 SCHEDULER_TIMEOUT = 15
@@ -52,12 +52,12 @@ def dask_scheduler_up(argv: Sequence[str] | None = None) -> None:
 
     def announce(session: Session) -> None:
         own = session.record and session.record.scheduler
-        print(f"scheduler address (use for dask-up --scheduler and Client): {session.client.address}")
+        print(f"scheduler address (use for dask-up --scheduler and Client): {session.client.shown_address}")
         print(f"dashboard: http://{addresses.LOOPBACK}:{own and own.dashboard_port}", flush=True)
 
     with _failing_as_amlhpc():
         require_linux("dask-scheduler-up")
-        given = {**vars(args), "session": new_session_name(), "tls": False}
+        given = {**vars(args), "session": new_session_name()}
         try:
             lookup = Lookup(load_settings(**given))
         except AmlDaskError:  # amlhpc's needs no workspace. Any other mistake is raised again here.
@@ -114,7 +114,7 @@ def dask_up(argv: Sequence[str] | None = None) -> None:
                 "worker port range",
                 "environment",
             )
-            values = (
+            shown = (
                 args.pool,
                 args.scheduler,
                 args.nodes,
@@ -122,9 +122,7 @@ def dask_up(argv: Sequence[str] | None = None) -> None:
                 args.worker_ports,
                 args.environment,
             )
-            print(
-                *(f"{label + ':':20}{value}" for label, value in zip(labels, values, strict=True)), sep="\n"
-            )
+            print(*(f"{label + ':':20}{value}" for label, value in zip(labels, shown, strict=True)), sep="\n")
         return replace(job, software=Software(None, pins, [], []))
 
     with _failing_as_amlhpc():
@@ -138,9 +136,9 @@ def dask_up(argv: Sequence[str] | None = None) -> None:
         given = {
             key: value for key, value in vars(args).items() if key not in ("verbose", "distributed_version")
         }
-        settings = load_settings(
-            **{**given, "nthreads": args.nthreads or "auto"}, install_at_boot=True, tls=False
-        )
+        if values.is_bare_and_short(args.lifetime):  # Seconds, as in amlhpc.
+            given["lifetime"] = f"{args.lifetime}s"
+        settings = load_settings(**{**given, "nthreads": args.nthreads or "auto"}, install_at_boot=True)
         scaling = Scaling(settings.model_copy(update={"at_least": None}), say, on_top=as_amlhpc)
         wait_until(SchedulerClient(str(settings.scheduler)).listening, SCHEDULER_TIMEOUT)
         scaling.open_session(Lookup(settings))

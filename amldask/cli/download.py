@@ -13,10 +13,12 @@ from amldask.settings import Settings
 )
 def download(settings: Settings, output: str | None, json: bool) -> None:
     """Bring the files of a standalone job that has ended: your latest, or a session's. It resumes."""
+    from amldask.session import stop
     from amldask.session.download import Download, find_job
     from amldask.session.lookup import Lookup
 
-    backend, job = find_job(Lookup(settings, creating=False), say)
+    lookup = Lookup(settings, creating=False)
+    backend, job = find_job(lookup, say)
     result: dict[str, object] = {"session": job.session, "output": None, "files": []}
     summary = f"Job {job.name} ran on this machine, so its files are in the folder that it was submitted in."
     if backend:
@@ -30,6 +32,10 @@ def download(settings: Settings, output: str | None, json: bool) -> None:
             )
         if outcome.complaint:
             raise Failure(outcome.complaint, result, backend.workspace)
+    session = lookup.named(job.session)
+    if session.record and not session.record.ended:  # Nobody waited for it.
+        session.observe()
+        stop.close_finished([session])
     if json:
         print_json(backend.workspace if backend else None, result)
     else:

@@ -23,7 +23,7 @@ from amldask.settings import Settings
 def status(settings: Settings, pool: str | None, all: bool, all_users: bool, json: bool) -> None:
     """Show what runs, what it costs, and why things ended."""
     from amldask.cli import status_view
-    from amldask.session import status
+    from amldask.session import status, stop
     from amldask.session.lookup import Lookup, only
     from amldask.store import record
 
@@ -38,8 +38,10 @@ def status(settings: Settings, pool: str | None, all: bool, all_users: bool, jso
                 raise AmlDaskError(f"The state of session {session.name} is unknown. {session.error}")
             lookup.explain_unknown(sessions.pop(), say, by_tag=False)
     else:
-        sessions = lookup.mine(status.TIMEOUT)[0]
+        sessions, over = lookup.mine(status.TIMEOUT)
+        stop.close_finished(over)
         only([] if all else sessions, " or take all with --all")
+    stop.close_finished([] if all_users else sessions)
     if lookup.error and not sessions:
         raise AmlDaskError(f"The state of your sessions is unknown. {lookup.error}")
     if lookup.error:
@@ -78,7 +80,7 @@ def status(settings: Settings, pool: str | None, all: bool, all_users: bool, jso
 def logs(settings: Settings, pool: str | None, node: str | None, follow: bool, json: bool) -> None:
     """Print the log of the scheduler and of a detached or submitted script, or of nodes, live or ended."""
     from amldask.control import process
-    from amldask.session import logs
+    from amldask.session import logs, stop
     from amldask.session.lookup import Lookup, only
     from amldask.session.session import SHORT
 
@@ -105,6 +107,7 @@ def logs(settings: Settings, pool: str | None, node: str | None, follow: bool, j
         session.reload()
         if pool or node:
             session.observe(SHORT)
+            stop.close_finished([session])
             names, rank = logs.choose_nodes(session, pool, node)
             sources = logs.node_logs(session, [name for name in names if name not in over], rank)
             over = {name for name in names if not session.jobs[name].live}

@@ -18,7 +18,18 @@ if TYPE_CHECKING:
 
 
 @command(
-    settings=("pool", "nodes", "vm_size", "spot", *NODE_FLAGS, "session", "budget", "tls", "env"),
+    settings=(
+        "pool",
+        "nodes",
+        "vm_size",
+        "spot",
+        *NODE_FLAGS,
+        "session",
+        "budget",
+        "held_timeout",
+        "tls",
+        "env",
+    ),
     flags={
         "script": Flag("The Python script. Its own arguments follow --."),
         "timeout": Flag("How long to wait for the script to start before cancelling the job (default: 30m)."),

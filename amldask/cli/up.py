@@ -58,10 +58,10 @@ def scheduler_up(settings: Settings, foreground: bool, json: bool) -> None:
         if json:
             print_json(
                 session.backend.workspace,
-                {"session": session.name, "scheduler": session.client.address, **links},
+                {"session": session.name, "scheduler": session.client.shown_address, **links},
             )
         else:
-            show(session.client.address)
+            show(session.client.shown_address)
 
     lookup = Lookup(settings.model_copy(update={"scheduler": None}))
     bundles = [code.pack_folder(settings.code)] if settings.code else []
@@ -116,13 +116,13 @@ def pool_up(settings: Settings, timeout: str | None, no_wait: bool, json: bool) 
             )
         raise
     if json:
-        place = {"session": session.name, "scheduler": session.client.address, "pool": added.pool}
+        place = {"session": session.name, "scheduler": session.client.shown_address, "pool": added.pool}
         return print_json(session.backend.workspace, {**place, **got._asdict()})
     if added.started_scheduler:
         say(f"Dashboard: {status.links(session)['dashboard']}")
     nodes = count(got.nodes, "node")
     size = f"{nodes} submitted" if no_wait else f"{count(got.workers, 'worker')} on {nodes}"
-    return show(f"Session {session.name} at {session.client.address}: pool {added.pool} has {size}.")
+    return show(f"Session {session.name} at {session.client.shown_address}: pool {added.pool} has {size}.")
 
 
 @command(
@@ -139,9 +139,8 @@ def render(
     settings: Settings, standalone: str | None, component: bool, output: str | None, script: bool, json: bool
 ) -> None:
     """Print the job YAML that pool-up or submit would send. --scheduler and --standalone work offline."""
-    from amldask.checks.preflight import check_variables
     from amldask.jobs.render import render_entrypoint, render_job
-    from amldask.session.rendering import job_for, with_copy
+    from amldask.session.rendering import job_for, with_copy, with_private_file
     from amldask.settings import resolve_workspace
 
     workspace = resolve_workspace(settings) if json else None
@@ -152,16 +151,24 @@ def render(
     elif component:
         raise AmlDaskError("A component runs a script. Add --standalone SCRIPT.")
     else:
-        job = with_copy(job_for(settings), output, say)
+        job = job_for(settings)
+        render_job(job)  # A mistake shows before anything is written.
+        job = with_private_file(with_copy(job, output, say), say)
     text = render_entrypoint(job) if script else render_job(job)
-    for warning in check_variables(settings):
-        say(f"Warning: {warning}")
     if settings.code and not standalone:
         say("Warning: a rendered job carries no code. Send it with `amldask scheduler-up --code`.")
     if output or not json:
         write_output(output, text)
     if json:
-        print_json(workspace, {"session": job.session, "pool": job.pool, "text": text})
+        print_json(
+            workspace,
+            {
+                "session": job.session,
+                "pool": job.pool,
+                "private_file": job.private_file or None,
+                "text": text,
+            },
+        )
 
 
 @command(

@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from amldask.control import plain, plain_code, protocol1, tls
-from amldask.control.ports import host_and_port, probe
+from amldask.control.ports import host_and_port, plain_address, probe
 from amldask.control.protocol import (
     CODE_PROTOCOL,
     PROTOCOL,
@@ -29,11 +29,13 @@ from amldask.control.protocol import (
     Snapshot,
 )
 from amldask.errors import AmlDaskError, SchedulerError
+from amldask.node.messages import NO_KEY
 
 #: Seconds for an answer that takes a healthy scheduler no time.
 TIMEOUT = 15.0
 #: Seconds for a change of code. Each of its steps has a shorter limit in the scheduler.
 CODE_TIME = 3600.0
+ANOTHER = "another scheduler has its address"
 
 
 @cache
@@ -54,6 +56,20 @@ class SchedulerClient:
     def host(self) -> str:
         return host_and_port(self.address)[0]
 
+    @property
+    def shown_address(self) -> str:
+        return plain_address(self.address)
+
+    def read_key(self) -> str | None:
+        try:
+            return self.key.read_text() if self.key else None
+        except OSError:
+            raise self._silent("its TLS key is not on this machine") from None
+
+    def has_key(self) -> bool:
+        """Whether the scheduler that answered has one, whether or not this client does."""
+        return str((self._identity or self.ask(""))["address"]).startswith("tls://")
+
     def ask(
         self,
         operation: str | Callable[[Any], Awaitable[Any]],
@@ -69,6 +85,8 @@ class SchedulerClient:
 
         if self.address.startswith("tls://") and not (self.key and tls.is_whole(self.key)):
             refused = asyncio.run_coroutine_threadsafe(probe(self.address, 3), _loop()).result() == "refused"
+            if not refused and tls.is_another(self.address, self.id, 3):
+                raise self._silent(ANOTHER, gone=True)
             problem = "nothing listens there" if refused else "its TLS key is damaged or not on this machine"
             raise self._silent(problem, gone=refused)
 
@@ -79,7 +97,7 @@ class SchedulerClient:
                 if identity.get("type") != "Scheduler":
                     raise self._silent(f"a Dask {identity.get('type')} answers there")
                 if self.id not in (None, identity["id"]):
-                    raise self._silent("another scheduler has its address", gone=True)
+                    raise self._silent(ANOTHER, gone=True)
                 self.id, self._identity = identity["id"], identity
                 if callable(operation):
                     return await operation(scheduler)
@@ -105,6 +123,10 @@ class SchedulerClient:
             raise self._silent(f"no answer in {seconds or 60:.0f} s") from None
         except Exception as error:
             gone = await probe(self.address, 1) == "refused"
+            if not gone and await asyncio.to_thread(tls.is_another, self.address, self.id, 3):
+                raise self._silent(ANOTHER, gone=True) from None
+            if NO_KEY in str(error):
+                raise SchedulerError(f"The scheduler at {self.address} refused. {error}") from None
             raise self._silent(f"{type(error).__name__}: {error}"[:300], gone) from error
         finally:
             task.cancel()
@@ -116,7 +138,7 @@ class SchedulerClient:
 
     def _silent(self, problem: str, gone: bool = False) -> SchedulerError:
         whose = " of this session" if self.id else ""
-        return SchedulerError(f"No scheduler{whose} answers at {self.address}: {problem}.", gone)
+        return SchedulerError(f"No scheduler{whose} answers at {self.shown_address}: {problem}.", gone)
 
     def _foreign(self, what: str) -> SchedulerError:
         return SchedulerError(

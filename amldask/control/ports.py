@@ -12,6 +12,11 @@ def host_and_port(address: str) -> tuple[str, int]:
     return host, int(port)
 
 
+def plain_address(address: str) -> str:
+    """A scheduler's address as users are given it. Its own user needs no key there, on its machine."""
+    return "tcp://" + address.rpartition("://")[2]
+
+
 def is_this_machine(address: str) -> bool:
     with suppress(OSError), socket.socket() as bound:
         bound.bind((host_and_port(address)[0], 0))

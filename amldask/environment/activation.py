@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from amldask.errors import SECRETS, AmlDaskError
-from amldask.settings.dask_config import SECRET_LIKE
+from amldask.errors import AmlDaskError
+from amldask.settings.sensitive import is_secret
 
 TIMEOUT = 60
 #: All that the scripts see of the caller's shell, so that whatever else they leave set is their own.
@@ -21,9 +21,6 @@ INHERITED = ("HOME", "USER", "LOGNAME", "LANG", "PATH")
 NOT_COPIED = re.compile(
     r"_|(OLD)?PWD|SHLVL|PS1|PATH|PYTHON(PATH|HOME|USERBASE)|CONDA_PREFIX|VIRTUAL_ENV(_PROMPT)?"
     r"|AMLDASK_NODE_.*|_OLD_.*|_CONDA_SET_.*|.*CONDA_BACKUP.*"
-)
-SECRET_VALUE = re.compile(
-    r"(?i)(account|access|api_?)key=|\bpwd=|PRIVATE KEY-----|\bbearer\s|\beyJ[\w-]+\.eyJ"
 )
 #: What conda stores for a variable after `conda env config vars unset`.
 UNSET = "***unset***"
@@ -54,7 +51,7 @@ def activation(prefix: str, others: list[str]) -> Activation:
                 variables[name] = os.environ[name]
             elif name in os.environ or not active:
                 variables[name] = value
-    withheld = sorted(name for name, value in variables.items() if _is_secret(name, value))
+    withheld = sorted(name for name, value in variables.items() if is_secret(name, value))
     return Activation({name: variables[name] for name in sorted(variables.keys() - withheld)}, withheld)
 
 
@@ -64,13 +61,6 @@ def _is_active(prefix: str) -> bool:
     if os.environ.get("UV_RUN_RECURSION_DEPTH"):
         named += map(os.path.dirname, os.get_exec_path())
     return os.path.realpath(prefix) in map(os.path.realpath, filter(None, named))
-
-
-def _is_secret(name: str, value: str) -> bool:
-    """The path of a file is none, as in SSL_CERT_FILE."""
-    if os.path.isabs(value) and os.path.exists(value):
-        return False
-    return bool(SECRET_LIKE.search(name) or SECRETS.search(value) or SECRET_VALUE.search(value))
 
 
 def _set_by(prefix: str) -> dict[str, str]:

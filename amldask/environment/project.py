@@ -15,6 +15,7 @@ from amldask.environment.tracked import Tracked
 from amldask.errors import AmlDaskError
 from amldask.node.messages import PACKAGE_ZIP
 from amldask.settings.files import read_text
+from amldask.store.files import home
 
 NEVER = (
     ".git",
@@ -29,6 +30,7 @@ NEVER = (
     "environment-*.tar.zst",
     ".amldask-probe-*",
     "amldask-results",
+    "amldask-private.zip",
 )
 #: The file that marks a folder as a download's. It holds the job's name.
 RESULTS = ".amldask-job"
@@ -48,9 +50,11 @@ CREDENTIALS = (
 CREDENTIAL_FOLDERS = (".azure", ".aws", ".ssh", ".gnupg")
 #: So do these in a project. Installed packages have harmless files of such names, such as cacert.pem.
 KEY_FILES = ("*.pem", "*.key", "*.pfx", "*.p12", "id_rsa*", "id_ed25519*", "id_ecdsa*", "credentials")
-SECRET_FILES = ("credentials*.json", "secrets.json", "secrets.toml", "secrets.y*ml")
+SECRET_FILES = ("credentials*.json", "secrets.*")
 NEVER_NAME = re.compile("|".join(map(fnmatch.translate, NEVER)))
-CREDENTIAL_NAME = re.compile("|".join(map(fnmatch.translate, (*CREDENTIALS, *KEY_FILES, *SECRET_FILES))))
+CREDENTIAL_NAME = re.compile(
+    "|".join(map(fnmatch.translate, (*CREDENTIALS, *KEY_FILES, *SECRET_FILES))), re.I
+)
 
 
 class Rule(NamedTuple):
@@ -73,6 +77,8 @@ class Walk:
         #: The modules and packages that git ignores and that nothing has imported so far.
         self.ignored: dict[Path, list[Rule]] = {}
         self._tracked = Tracked()
+        #: amldask's own folder, whose records hold the user's variables.
+        self._state = home()
 
     def files(self) -> Iterator[Path]:
         """With the ignored modules that the others import, such as a generated _version.py."""
@@ -92,7 +98,7 @@ class Walk:
 
     def skips(self, path: Path) -> bool:
         """Whether it stays behind whatever the ignore files say."""
-        return bool(NEVER_NAME.match(path.name))
+        return bool(NEVER_NAME.match(path.name)) or path == self._state
 
     def needs(self, path: Path) -> bool:
         """Whether it travels although git ignores it and does not track it."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from amldask.backends.base import Backend
 from amldask.concurrency import in_parallel
 from amldask.errors import AmlDaskError, BackendError
-from amldask.jobs import describe
+from amldask.jobs import describe, private
 from amldask.jobs.spec import JobSpec
 from amldask.node.messages import Project
 from amldask.planning.decide import Decision
@@ -33,13 +33,24 @@ def new_jobs(pool: Pool, spec: JobSpec, decision: Decision) -> list[Job]:
     place = Job(session=spec.session, owner=spec.settings.owner, pool=pool.name, replaceable=True)
     place.scheduler, place.scheduler_id = spec.scheduler, spec.scheduler_id
     place.deadline, (place.compute, place.price) = pool.deadline, pool.source
+    place.private = spec.private
     place.mounts_project = bool(spec.project_mount)
     common = place.model_dump(exclude={"name", "nodes", "replaces"})
     return [Job(nodes=nodes, replaces=lineage, **common) for nodes, lineage in decision.submit]
 
 
-def submit(backend: Backend, spec: JobSpec, jobs: Sequence[Job]) -> dict[str, AmlDaskError]:
+def submit(backend: Backend, spec: JobSpec, jobs: Sequence[Job], key: str | None) -> dict[str, AmlDaskError]:
     """Returns the errors. The status of a job that is known not to exist becomes ABSENT."""
+    try:
+        if jobs and spec.private:
+            content = private.content(spec, key)
+            spec = replace(
+                spec, private_file=backend.store_private_file(private.name(spec, content), content)
+            )
+    except BackendError as error:
+        for job in jobs:
+            job.status = ABSENT
+        return {job.name: error for job in jobs}
 
     def send(job: Job) -> None:
         if not job.active:  # It was ended while it waited for its place in the rate limit.

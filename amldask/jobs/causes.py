@@ -80,6 +80,8 @@ def _script_cause(job: Job, first: Exit | None) -> tuple[Reason, str] | None:
         return "failure" if first["code"] else "user", printable(first["detail"])
     if first and first["reason"] == "lifetime":
         return "lifetime", f"{printable(first['detail'])} Raise --lifetime or --budget."
+    if first and first["reason"] == "idle":
+        return "idle", printable(first["detail"])
     if job.status == "Completed":  # Its log could not be read.
         job.exit_code = 0
         return "user", f"{job.script} ended with exit code 0."

@@ -86,6 +86,7 @@ def describe(
         lifetime=lifetime(settings),
         dask_config=shared_dask_config(),
         gpu=gpu,
+        tls=settings.tls,
     )
 
 

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import base64
-import json
 import re
-import shlex
 import traceback
-import zlib
 from collections.abc import Callable
 from functools import cache, lru_cache
 from pathlib import Path
@@ -16,104 +12,76 @@ from typing import Any
 import jinja2
 import yaml
 
-import amldask.node
 from amldask.assets import asset_folder
 from amldask.errors import AmlDaskError
+from amldask.jobs import private, public
 from amldask.jobs.spec import JobSpec
-from amldask.settings import set_aside
+from amldask.node.messages import PRIVATE_VARIABLE
 from amldask.settings.files import parse_yaml, read_text
 
 JOB, ENTRYPOINT, COMPONENT = "job.yaml.j2", "entrypoint.sh.j2", "component.yaml.j2"
-#: Among a component's code, since it can have no variables and no input of ours.
-VARIABLES_FILE, ARCHIVE_FILE = "amldask-job/variables.sh", "amldask-job/environment.tar.zst"
+#: Among a component's code, since it can have no input that its step does not give.
+LAUNCHER_FILE, ARCHIVE_FILE = "amldask-job/launcher.zip", "amldask-job/environment.tar.zst"
 #: An override reaches the template that it replaces as `amldask/NAME`.
 OURS = "amldask/"
-#: Linux starts no program that has a longer variable.
-MAX_VARIABLE = 128 * 1024
 #: Unbounded, a mount's cache fills the disk that workers spill to.
 MOUNT_CACHE = "4GB"
 #: Milliseconds. Unbounded, a node would never see that another has changed a file.
 ATTRIBUTE_CACHE = "1000"
-#: Of `amldask.node`. Each imports only those before it.
-LAUNCHER_MODULES = (
-    "messages",
-    "layout",
-    "prepare",
-    "imports",
-    "shared",
-    "survey",
-    "manifest",
-    "relocate",
-    "archive",
-    "layers",
-    "effects",
-    "caller",
-    "probe",
-    "project",
-    "rules",
-    "strays",
-    "watch",
-    "folders",
-    "worker",
-    "launcher",
-)
-STANDALONE_MODULES = ("repeat", "script", "results", "job_rules", "child", "host", "standalone")
 
 
 def render_entrypoint(job: JobSpec) -> str:
-    return _render(ENTRYPOINT, job)
-
-
-def render_job(job: JobSpec) -> str:
-    if job.component:
-        _variables(job)  # It refuses what is too long.
-        return _render(COMPONENT, job, entrypoint=render_entrypoint(job))
-    text = _render(JOB, job, entrypoint=render_entrypoint(job), variables=_variables(job))
-    if job.settings.templates_dir:
-        _check_override(text, job)
+    text = _render(ENTRYPOINT, job)
+    if PRIVATE_VARIABLE not in text:
+        raise AmlDaskError(
+            f"{job.settings.templates_dir}/{ENTRYPOINT} does not run the job's private file. Start it with "
+            f'{{% extends "{OURS}{ENTRYPOINT}" %}}.'
+        )
     return text
 
 
-def variables_file(job: JobSpec) -> str:
-    lines = [f"export {name}={shlex.quote(value)}\n" for name, value in _variables(job).items()]
-    return "".join(lines) + f'export AMLDASK_NODE_ARCHIVE="$PWD/{ARCHIVE_FILE}"\n' * bool(job.archive)
+def render_job(job: JobSpec) -> str:
+    """It raises for a value that is too long, and for a secret that the job would publish."""
+    private.check_sizes(job)
+    public.refuse_secrets(job)
+    if job.component:
+        return _render(COMPONENT, job, entrypoint=render_entrypoint(job))
+    variables = _variables(job)
+    text = _render(JOB, job, entrypoint=render_entrypoint(job), variables=variables)
+    if job.settings.templates_dir:
+        _check_override(text, job, variables)
+    return text
 
 
 def _variables(job: JobSpec) -> dict[str, str]:
-    # With no `$` left in it, Azure ML finds nothing in the JSON to evaluate.
-    spec = json.dumps(job.for_launcher, sort_keys=True, separators=(",", ":")).replace("$", "\\u0024")
-    variables = dict(sorted(set_aside.for_job(job.settings.env).items()))
+    """Those that every reader of the workspace sees."""
+    variables = _as_amlhpc(job) | public.read_by_azure(job.settings.env)
     if job.inputs or job.outputs:
         variables.setdefault("DATASET_MOUNT_CACHE_SIZE", MOUNT_CACHE)
     is_probed = job.project_mount or job.results_mount
     if is_probed:
-        variables.setdefault("HDF5_USE_FILE_LOCKING", "FALSE")  # A mount need have no locks.
+        variables["HDF5_USE_FILE_LOCKING"] = "FALSE"  # A mount need have no locks.
     if job.outputs:
         variables.setdefault("DATASET_MOUNT_ATTRIBUTE_CACHE_TTL", "0" if is_probed else ATTRIBUTE_CACHE)
-    if job.settings.prologue:
-        variables["AMLDASK_NODE_PROLOGUE"] = "\n".join(job.settings.prologue)
-    variables["AMLDASK_NODE_SPEC"] = spec
-    sources = {
-        "AMLDASK_NODE_PROLOGUE": "the prologue",
-        "AMLDASK_NODE_SPEC": "--pip, your Dask config and a script's arguments",
+    # With no `$` left in it, Azure ML finds nothing in the JSON to evaluate.
+    variables["AMLDASK_NODE_PER_JOB"] = private.compact(private.per_job(job)).replace("$", "\\u0024")
+    if job.tls == "off":
+        variables["AMLDASK_NODE_PACKED"] = private.as_variable(job)
+    return variables
+
+
+def _as_amlhpc(job: JobSpec) -> dict[str, str]:
+    """For whoever reads a pool's job as amlhpc's. The entrypoint unsets them, as Dask would read them too."""
+    if job.script:
+        return {}
+    return {
+        "DASK_SCHEDULER": job.scheduler,
+        "DASK_SESSION": job.session,
+        "DASK_POOL": job.pool,
+        "DASK_NWORKERS": str(job.settings.nworkers or 0),
+        "DASK_NTHREADS": str(job.settings.nthreads or 0),
+        "DASK_WORKER_PORTS": "{}:{}".format(*job.settings.worker_ports),
     }
-    for name, value in variables.items():
-        if len(f"{name}={value}".encode()) >= MAX_VARIABLE:
-            raise AmlDaskError(
-                f"A node takes at most {MAX_VARIABLE // 1024} KiB for {sources.get(name, '--env ' + name)}. "
-                "Shorten it, or send it as a file with --code."
-            )
-    return variables | {"AMLDASK_NODE_LAUNCHER": packed_launcher(bool(job.script))}
-
-
-@cache
-def packed_launcher(standalone: bool = False) -> str:
-    """The launcher's modules, unchanged, in one compressed script."""
-    folder = Path(amldask.node.__file__).parent
-    names = LAUNCHER_MODULES + STANDALONE_MODULES * standalone
-    sources = {name: (folder / f"{name}.py").read_text("utf-8") for name in names}
-    script = (folder / "bootstrap.py").read_text("utf-8") + f"\nstart({sources!a})\n"
-    return base64.b64encode(zlib.compress(script.encode(), 9)).decode()
 
 
 @cache
@@ -181,7 +149,7 @@ def _block(value: Any) -> str:
     )
 
 
-def _check_override(text: str, job: JobSpec) -> None:
+def _check_override(text: str, job: JobSpec, variables: dict[str, str]) -> None:
     """An override may add what it likes, but not make a job that cannot be found or that bills idle nodes."""
     where = f"The job rendered from {job.settings.templates_dir}"
     document = parse_yaml(text, where)  # It refuses a repeated key, which would undo ours or be dropped.
@@ -190,12 +158,14 @@ def _check_override(text: str, job: JobSpec) -> None:
         raise AmlDaskError(f"{where} has a name, so it could be submitted only once. Remove that line.")
     needed: dict[tuple[str, ...], Any] = {("properties", key): value for key, value in job.labels.items()}
     needed |= {("resources", "instance_count"): job.nodes, ("distribution", "process_count_per_instance"): 1}
-    needed |= {("environment_variables", key): value for key, value in _variables(job).items()}
+    needed |= {("environment_variables", key): value for key, value in variables.items()}
     needed |= {("limits", "timeout"): job.timeout} if job.timeout else {}
     keys = {"compute": not job.serverless, "code": job.script, "outputs": job.outputs}
     lacking = [key for key in ("command", "environment", *keys) if keys.get(key, 1) and not document.get(key)]
     for (section, key), value in needed.items():
         if not isinstance(table := document.get(section), dict) or table.get(key) != str(value):
             lacking.append(f"{section}.{key}")
+    if job.tls != "off" and "private_file" not in (document.get("inputs") or ()):
+        lacking.append("inputs.private_file")
     if lacking:
         raise AmlDaskError(f'{where} lacks {lacking[0]}. Start it with {{% extends "{OURS}{JOB}" %}}.')

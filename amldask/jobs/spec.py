@@ -5,19 +5,21 @@ from __future__ import annotations
 import math
 import re
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from amldask.environment.software import Software
 from amldask.node.messages import Archive, Project, Script, Shared, Spec
 from amldask.settings import Settings
+from amldask.settings.values import Tls
+from amldask.store.record import SchedulerRecord
 
 #: Seconds after the deadline at which Azure ML cancels a job whose nodes have not left by themselves.
 TIMEOUT_MARGIN = 120
 #: The version of the labels below.
 LABEL_FORMAT = "1"
 #: Names that a component's input or output may not have.
-RESERVED = ("path", "user", "home", "pwd", "shell", "logname", "ld_library_path")
+RESERVED = ("path", "user", "home", "pwd", "shell", "logname", "ld_library_path", "private_file")
 
 
 def new_session_name() -> str:
@@ -43,8 +45,14 @@ class JobSpec:
     deadline: float | None = None
     #: Seconds from now until the deadline, or from boot where there is none.
     lifetime: float | None = None
-    #: Where nodes read the session's TLS key.
+    #: Its session's, which the caller's settings need not say. With `off` the job has no input of ours.
+    tls: Tls = "storage"
+    #: Whether its session has only joined the scheduler, and so must leave the key in the vault.
+    is_guest: bool = False
+    #: Where nodes read the key under `tls: vault`.
     key_url: str | None = None
+    #: The input that holds the rest of the job, once it is stored.
+    private_file: str = ""
     dask_config: dict[str, Any] = field(default_factory=dict)
     #: How many nodes share one machine, which is only so on the local backend.
     share: int | None = None
@@ -77,6 +85,11 @@ class JobSpec:
     #: The datastore path in which a standalone job's nodes share `outputs`, or why they have none.
     results_mount: str | None = None
     results_problem: str = ""
+
+    def bound_to(self, scheduler: SchedulerRecord) -> JobSpec:
+        """The job for this scheduler, whose nodes join no other."""
+        named = replace(self, scheduler=scheduler.address, scheduler_id=scheduler.id)
+        return replace(named, tls=scheduler.tls, key_url=scheduler.key_url, is_guest=not scheduler.own)
 
     @property
     def pool(self) -> str:
@@ -125,6 +138,11 @@ class JobSpec:
         return bool(self.script and self.settings.serverless and not self.share)
 
     @property
+    def private(self) -> str:
+        """Where its session keeps what must be deleted at the end."""
+        return "" if self.tls == "off" else "storage" if self.is_guest else self.tls
+
+    @property
     def labels(self) -> dict[str, str]:
         """The first three are amlhpc's. Jobs outlive releases, so a label never changes its meaning."""
         labels = {
@@ -135,6 +153,7 @@ class JobSpec:
             "dask_scheduler": self.scheduler,
             "dask_scheduler_id": self.scheduler_id,
             "dask_script": self.script and re.sub(r"[^\w./ +-]", "?", self.script["path"], flags=re.A)[-200:],
+            "dask_private": self.private,
             "dask_format": LABEL_FORMAT,
         }
         return {key: value for key, value in labels.items() if value}
@@ -165,6 +184,7 @@ class JobSpec:
             project=self.project,
             working_folder=settings.working_folder,
             repeat_run=settings.repeat_run,
+            held_timeout=settings.held_timeout if self.script else None,
             results_output=list(self.outputs).index("results") if self.results_mount else None,
             results_problem=self.results_problem,
             archive=self.archive,

@@ -1,4 +1,4 @@
-"""The script in a job's AMLDASK_NODE_LAUNCHER. `jobs.render` ends it with a call of `start`.
+"""The `__main__.py` of a job's private file. `jobs.private` ends it with a call of `start`.
 
 It and the modules that it loads must load on Python 3.8, so that an old image can say that it is too old.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+import zipfile
 from collections.abc import Iterable, MutableMapping
 from types import ModuleType
 
@@ -54,10 +55,21 @@ def start_again_with_variables(configured: dict[str, object]) -> None:
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
+def read_spec() -> str:
+    """The private file's, with what differs among the jobs that share that file."""
+    with zipfile.ZipFile(os.environ["AMLDASK_NODE_PRIVATE"]) as private:
+        spec = json.loads(private.read("spec.json"))
+    for name, value in json.loads(os.environ.get("AMLDASK_NODE_PER_JOB", "{}")).items():
+        spec[name] = {**spec[name], **value} if isinstance(value, dict) else value
+    return json.dumps(spec, sort_keys=True, separators=(",", ":"))
+
+
 def start(sources: dict[str, str]) -> None:
     """Loads the modules in their order. As a program, and not in a worker, it then runs the last."""
-    spec = json.loads(os.environ["AMLDASK_NODE_SPEC"])
     if __name__ == "__main__":
+        del sys.path[0]  # The private file.
+        os.environ["AMLDASK_NODE_SPEC"] = read_spec()
+        spec = json.loads(os.environ["AMLDASK_NODE_SPEC"])
         rename_launch_variables(spec["variables"])
         switch_off(SWITCHED_OFF, os.environ)
         # First, so that nothing slow is imported twice.

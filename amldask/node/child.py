@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import IO
 
 from .messages import PACKAGE_ZIP, STDERR_MARK, STDOUT_MARK, Script
-from .script import client_variables
+from .script import STACK_SIGNAL, client_variables
 
 RUNNER = (
     "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; "
-    "from amldask.node.script import main; main()"
+    "from amldask.node.script import in_job; in_job()"
 )
 
 
@@ -63,6 +63,11 @@ class Child:
         while (code := self.process.poll()) is None:
             await asyncio.sleep(0.05)
         return code if code >= 0 else 128 - code
+
+    async def tell_stack(self) -> None:
+        """Has it write where each of its threads stands, to its error output."""
+        self.process.send_signal(STACK_SIGNAL)
+        await asyncio.sleep(0.5)
 
     async def end(self, timeout: float) -> None:
         self.process.terminate()

@@ -94,9 +94,16 @@ class Installed:
         for path, known in self.tree["files"].items():
             if tree["files"].get(path) != known:
                 self._remove(self.top + path)
+        linked = _shared_data_folders(tree)
+        inside = tuple(os.path.join(folder, "") for folder in linked)
         for path, wanted in tree["files"].items():
-            if self.tree["files"].get(path) != wanted and wanted in tree["contents"]:
+            is_new = self.tree["files"].get(path) != wanted
+            if is_new and wanted in tree["contents"] and not path.startswith(inside):
                 self._write(self.top + path, tree["contents"][wanted], wanted.endswith("x"))
+        for folder in linked:
+            if not os.path.lexists(self.top + folder):
+                os.makedirs(os.path.dirname(self.top + folder), exist_ok=True)
+                os.symlink(folder, self.top + folder)
         self.tree = {**tree, "contents": {}}
         self._set_path(tree["folders"])
         self._watch_loose_files()
@@ -146,7 +153,7 @@ class Installed:
 
     def _link_neighbours(self, name: str) -> None:
         """Where this process has the user's folders, a path made from `__file__` finds the data in them."""
-        shared = tuple(os.path.join(top, "") for top in json.loads(os.environ.get(CALLERS_FOLDERS, "[]")))
+        shared = _callers_folders()
         root = self.tree["modules"][name]
         inside = os.path.join(root, name, "")
         folders = {root, os.path.dirname(root)}  # The second is a project's top, above its `src`.
@@ -200,6 +207,23 @@ class Installed:
                     opened.add(path.removeprefix(top))
 
         sys.addaudithook(note)
+
+
+def _callers_folders() -> tuple[str, ...]:
+    """Those that this process has at their own paths, each with a final slash."""
+    return tuple(os.path.join(top, "") for top in json.loads(os.environ.get(CALLERS_FOLDERS, "[]")))
+
+
+def _shared_data_folders(tree: Tree) -> set[str]:
+    """The folders with no code, beside the modules, that this process has itself. A copy would go stale."""
+    roots = [os.path.join(root, "") for root in tree["folders"]]
+    with_data, with_code = set[str](), set[str]()
+    for root in [root for root in roots if root.startswith(_callers_folders())]:
+        for path in tree["files"]:
+            name, slash, _ = path.removeprefix(root).partition(os.sep)
+            if name and slash:
+                (with_code if path.endswith((".py", ".so")) else with_data).add(root + name)
+    return {folder for folder in with_data - with_code if os.path.isdir(folder)}
 
 
 def _is_package(entry: os.DirEntry[str]) -> bool:

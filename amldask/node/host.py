@@ -34,6 +34,8 @@ class Host:
         self.over, self.reason = asyncio.Event(), ""
         #: Seconds, each counted by the share of all threads that had a task.
         self.busy = 0.0
+        #: When a task last came, started or finished.
+        self.moved_at = time.monotonic()
         with dask.config.set({"distributed.scheduler.http.routes": []}):
             self.scheduler = Scheduler(
                 host=host,
@@ -95,9 +97,12 @@ class Host:
         tell(f"{len(workers):,} worker{'s' * (len(workers) > 1)} on {count} node{'s' * (count > 1)} joined.")
 
     async def sample(self) -> None:
+        transitions = 0
         while True:
             last = time.monotonic()
             await asyncio.sleep(SAMPLE)
+            if self.scheduler.transition_counter != transitions:
+                transitions, self.moved_at = self.scheduler.transition_counter, time.monotonic()
             used = sum(min(len(each.processing), each.nthreads) for each in self.scheduler.workers.values())
             self.busy += (time.monotonic() - last) * used / max(self.scheduler.total_nthreads, 1)
 

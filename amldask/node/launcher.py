@@ -14,6 +14,7 @@ import os
 import shutil
 import signal
 import socket
+import ssl
 import sys
 import threading
 import time
@@ -21,15 +22,15 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
-from . import archive, project, shared
+from . import archive, key, project, shared
 from .caller import Caller
 from .layers import Layers
 from .layout import port_shortage, split_node
-from .messages import EXIT_MARK, About, Exit, Origin, Sharing, Spec, WatchReply
+from .life import Life
+from .messages import EXIT_MARK, NO_KEY, NO_TLS, About, Exit, Origin, Sharing, Spec, WatchReply
 from .prepare import (
     Stop,
     check_software,
-    fetch_key,
     link_mounts,
     log,
     make_scratch,
@@ -39,6 +40,20 @@ from .prepare import (
 )
 from .relocate import RESERVED
 from .worker import PRELOAD
+
+RENDER_AGAIN = "Render the job on the scheduler's machine, while its session is live."
+
+
+class OtherKey(OSError):
+    """What answered has another key than this node's, or none."""
+
+
+def _has_other_key(error: BaseException | None) -> bool:
+    while error is not None:
+        if isinstance(error, ssl.SSLCertVerificationError) or getattr(error, "reason", "") in NO_TLS:
+            return True
+        error = getattr(error, "real_error", None) or error.__cause__
+    return False
 
 
 class Node:
@@ -90,24 +105,21 @@ class Node:
             if spec["gpu_expected"] and not self.gpus:
                 log(missing := "nvidia-smi shows no GPU, so workers offer none. `gpu: false` accepts that.")
                 self.warning = f"{self.warning} {missing}".strip()
+        self.key = key.obtain(spec, self.scratch)
         method = self.configure()
         gc.disable()  # Imports make no garbage, and looking for it takes a fifth of their time.
         from dask.system import CPU_COUNT
-        from distributed import Security
         from distributed.system import MEMORY_LIMIT
 
         gc.freeze()
         gc.enable()
         size = *self.room(max(1, CPU_COUNT // spec["share"]), MEMORY_LIMIT // spec["share"]), len(self.gpus)
         self.layout = split_node(*size, spec["nworkers"], spec["nthreads"], spec["memory_limit"])
-        if shortage := port_shortage(self.layout.processes, *spec["ports"]):
+        if shortage := port_shortage(self.layout.processes, *spec["ports"], bool(spec["script"])):
             raise Stop(shortage, 1)
         if method == "forkserver":
             start_fork_server(["numpy", "pandas"] if self.layout.processes > 2 else [])
-
-        self.key = key = spec["key_url"] and fetch_key(spec["key_url"], spec["identities"], self.scratch)
-        parts = ("ca_file", "worker_cert", "worker_key", "scheduler_cert", "scheduler_key") if key else ()
-        self.security = Security(require_encryption=bool(key), **{f"tls_{part}": key for part in parts})
+        self.security = key.security(self.key)
 
     def room(self, cores: int, memory: int) -> tuple[int, int]:
         """What the workers get of the node."""
@@ -121,6 +133,7 @@ class Node:
             place["root"] = place["root"] or os.environ[f"AMLDASK_NODE_OUTPUT_{len(self.spec['outputs'])}"]
             os.environ[shared.VARIABLE] = json.dumps(place)
             shared.configure(place)
+        os.environ.update(key.client_settings(self.key))
         config = self.spec["config"]
         ours = config.setdefault("distributed", {})
         # Forked workers start in a fraction of the time and share their imports. CUDA does not survive it.
@@ -142,12 +155,21 @@ class Node:
         except (OSError, asyncio.TimeoutError) as error:
             broken, self.scheduler = self.scheduler, None
             broken.close_rpc()
-            raise OSError(str(error) or "no answer") from None
+            raise (OtherKey if _has_other_key(error) else OSError)(str(error) or "no answer") from None
 
     async def identify(self, timeout: float, code: int) -> None:
-        identity = await self.ask("identity", timeout, n_workers=0)
-        if self.spec["scheduler_id"] not in (None, identity["id"]):
-            address = self.spec["scheduler"]
+        address = self.spec["scheduler"]
+        try:
+            identity = await self.ask("identity", timeout, n_workers=0)
+        except OtherKey:
+            identity = None
+        except RuntimeError as error:
+            if NO_KEY not in str(error):
+                raise
+            raise Stop(f"This job has no key for {address}. {error}", code, "scheduler") from None
+        if identity and identity["address"].startswith("tls://") and not self.key:
+            raise Stop(f"This job has no key for {address}. {NO_KEY} {RENDER_AGAIN}", code, "scheduler")
+        if not identity or self.spec["scheduler_id"] not in (None, identity["id"]):
             raise Stop(f"Another scheduler now has the address {address}; not joining it.", code, "scheduler")
         self.spec["scheduler_id"], self.managed = identity["id"], "amldask" in identity
 
@@ -235,6 +257,15 @@ class Node:
         options |= {"nthreads": layout.threads, "memory_limit": layout.memory, "preload": preload}
         options |= {"dashboard": False, "dashboard_address": "127.0.0.1:0", "worker_port": ports}
         self.nannies = self.make_nannies(layout.processes, resources, options)
+        dasks_ports = {int(port), *range(spec["ports"][0], spec["ports"][1] + 1)}
+        self.life = Life(self.watched_processes, dasks_ports, bool(self.gpus))
+        self.living = asyncio.ensure_future(self.life.watch())
+        for nanny in self.nannies:
+            nanny.handlers["amldask_quiet"] = self.life.quiet
+
+    def watched_processes(self) -> dict[int, bool]:
+        """Each with whether its first thread is Dask's."""
+        return {nanny.pid: True for nanny in self.nannies if nanny.pid}
 
     def share_folder(self) -> Sharing:
         caller = Caller(self.spec["scheduler"], self.security)
@@ -364,6 +395,8 @@ class Node:
 
     def finish(self, stop: Stop) -> int:
         shutil.rmtree(self.scratch, ignore_errors=True)
+        with suppress(OSError):
+            os.unlink(os.environ.get("AMLDASK_NODE_COPY", ""))
         ending = self.ending(stop)
         print(f"\n{EXIT_MARK}{json.dumps(ending)}\n", end="", flush=True)  # One write, on a line of its own.
         log(f"{'failed' if stop.code else 'stopped'}: {stop}")

@@ -28,11 +28,13 @@ def split_node(
     return Layout(processes, threads, memory // processes if memory_limit is None else memory_limit)
 
 
-def port_shortage(processes: int, first: int, last: int) -> str | None:
+def port_shortage(processes: int, first: int, last: int, has_scheduler: bool = False) -> str | None:
     """Why the range is too small for so many processes, if it is."""
-    if 2 * processes <= last - first + 1:
+    if 2 * processes + has_scheduler <= last - first + 1:
         return None
+    scheduler = ", and one for the scheduler" if has_scheduler else ""
     return (
-        f"{processes} processes need {2 * processes} ports, one for each worker and each nanny, but "
-        f"{first}:{last} holds {last - first + 1}. Widen --worker-ports (and the NSG) or lower --nworkers."
+        f"{processes} processes need {2 * processes} ports, one for each worker and each nanny{scheduler}, "
+        f"but {first}:{last} holds {last - first + 1}. Widen --worker-ports (and the NSG) or lower "
+        "--nworkers."
     )

@@ -15,7 +15,15 @@ NETWORK_REFUSAL = "(?i)ForbiddenBy(Firewall|Connection)|address is not authorize
 FOLDER_ANNOTATION = "amldask-folder"
 #: In a process that has folders of the caller's at their own paths, this variable lists them, as JSON.
 CALLERS_FOLDERS = "AMLDASK_NODE_CALLERS_FOLDERS"
-ExitReason = Literal["lifetime", "signal", "scheduler", "failure", "script"]
+#: Begins a scheduler's answer to a caller with no key.
+NO_KEY = "This scheduler takes only callers that have its session's key."
+#: OpenSSL's words for an answer that is not TLS.
+NO_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
+#: Holds the path of the job's private file. That has the spec and the key under these names.
+PRIVATE_VARIABLE = "AMLDASK_NODE_PRIVATE"
+SPEC_FILE = "spec.json"
+KEY_FILE = "key.pem"
+ExitReason = Literal["lifetime", "signal", "scheduler", "failure", "script", "idle"]
 #: In the log of a standalone job's first node, these precede each line that the script wrote.
 STDOUT_MARK, STDERR_MARK = "[script] ", "[script stderr] "
 #: In a standalone job: amldask among its code, the report among its outputs, and its scheduler's address.
@@ -149,7 +157,7 @@ class Script(TypedDict):
 
 
 class Spec(TypedDict):
-    """A node's instructions, in the job's variable AMLDASK_NODE_SPEC."""
+    """A node's instructions, from the job's private file. Its processes have them in AMLDASK_NODE_SPEC."""
 
     session: str
     pool: str
@@ -159,6 +167,7 @@ class Spec(TypedDict):
     script: Script | None
     #: None in a job that was rendered offline, whose nodes take the scheduler that they first meet.
     scheduler_id: str | None
+    #: Where the vault has the key, if the private file has not.
     key_url: str | None
     #: Client ids of the compute's user-assigned identities, any of which may be the one that can read it.
     identities: list[str]
@@ -178,8 +187,9 @@ class Spec(TypedDict):
     directory: str | None
     project: Project | None
     working_folder: str
-    #: For a standalone job. A session's scheduler has it among its limits.
+    #: For a standalone job. A session's scheduler has these two among its limits.
     repeat_run: bool
+    held_timeout: float | None
     #: Of a standalone job: the number of the output in which its nodes share `outputs`, or why it has none.
     results_output: int | None
     results_problem: str

@@ -1,9 +1,8 @@
-"""Gets a node ready for its workers: software, scratch space, mounts, GPUs, the fork server, the TLS key."""
+"""Gets a node ready for its workers: software, scratch space, mounts, GPUs and the fork server."""
 
 from __future__ import annotations
 
 import importlib
-import json
 import os
 import re
 import site
@@ -15,9 +14,8 @@ import traceback
 from contextlib import suppress
 from importlib import metadata
 from itertools import takewhile
-from typing import Any
 
-from .messages import NETWORK_REFUSAL, ExitReason, Spec
+from .messages import ExitReason, Spec
 
 OPEN_FILES = 65536
 
@@ -55,7 +53,7 @@ def unmet(requirements: list[str]) -> dict[str, str]:
 
 
 def install(requirements: list[str], options: list[str]) -> bool:
-    log(f"installing {' '.join(requirements)}")
+    log("installing " + " ".join(re.split(r"@|://", text)[0].strip() for text in requirements))  # No URL.
     words = [word for option in options for word in option.split(None, 1)]
     command = [sys.executable, "-m", "pip", "install", "--no-input", "--disable-pip-version-check", *words]
     # Debian's Python refuses pip otherwise, to protect a system that here is a throwaway container.
@@ -192,59 +190,3 @@ def start_fork_server(shared: list[str]) -> None:
         forkserver.ensure_running()
     finally:
         util.spawnv_passfds = usual
-
-
-def read_secret(url: str, client: str | None) -> str:
-    """With the managed identity that has this client id, or with the system-assigned one."""
-    from urllib.parse import urlencode, urlsplit
-    from urllib.request import Request, urlopen
-
-    def get(address: str, **headers: str) -> Any:
-        for pause in (1, 2, 4, 8, 0):
-            try:
-                with urlopen(Request(address, headers=headers), timeout=30) as response:
-                    return json.load(response)
-            except OSError as error:
-                if not pause or getattr(error, "code", None) in (400, 403, 404):
-                    raise
-                time.sleep(pause)
-
-    if not url.startswith("https:"):
-        return str(get(url)["value"])
-    query = {"api-version": "2017-09-01", "resource": "https://" + urlsplit(url).netloc.partition(".")[2]}
-    query.update({"clientid": client} if client else {})
-    token = get(f"{os.environ['MSI_ENDPOINT']}?{urlencode(query)}", secret=os.environ["MSI_SECRET"])
-    return str(get(url + "?api-version=7.4", Authorization="Bearer " + token["access_token"])["value"])
-
-
-def fetch_key(url: str, identities: list[str], folder: str) -> str:
-    """Saves the session's TLS key, read with any of the cluster's identities, and returns its path."""
-    from urllib.error import HTTPError
-
-    problems = []
-    remedy = (
-        "Either the session has ended, or the cluster's identity may not get secrets from the workspace's "
-        "Key Vault; `amldask doctor` checks that."
-    )
-    for client in dict.fromkeys([os.environ.get("DEFAULT_IDENTITY_CLIENT_ID"), *identities, None]):
-        try:
-            return save_key(read_secret(url, client), folder)
-        except HTTPError as error:
-            said = " ".join(error.read().decode(errors="replace").split())
-            problems.append(f"As {client or 'the system-assigned identity'}, {error.code}: {said[:400]}")
-            if re.search(NETWORK_REFUSAL, said):
-                remedy = (
-                    "Key Vault's firewall refused. Allow the cluster's subnet, or add a private endpoint."
-                )
-                break
-        except (OSError, KeyError, ValueError) as error:  # Another identity would fare no better.
-            problems.append(repr(error))
-            break
-    raise Stop(f"Cannot read the session's TLS key. {remedy} {' '.join(problems)}", 1)
-
-
-def save_key(key: str, folder: str) -> str:
-    handle, path = tempfile.mkstemp(suffix=".pem", dir=folder)
-    with os.fdopen(handle, "w") as file:
-        file.write(key)
-    return path

@@ -142,7 +142,9 @@ class Rules:
         place = self.place(path)
         if place and place.is_shared and self.sharing["writable"]:
             return ""
-        if place and not self.is_scratch and not _is_usual(place.on_caller, writing=True):
+        if place and _is_usual(place.on_caller, writing=True):
+            return ""
+        if place and not self.is_scratch:
             return self.loses(place.on_caller)
         return self._write_store(place.on_caller if place else os.path.abspath(path))
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import faulthandler
 import json
 import os
+import signal
 import sys
+import threading
 import traceback
 from functools import wraps
 from importlib.machinery import PathFinder
@@ -12,19 +15,21 @@ from types import ModuleType
 from typing import Any, Callable  # noqa: UP035
 
 from .imports import add_folders
+from .key import client_settings
+from .life import mark_as_dasks
 from .messages import FOLDER_ANNOTATION
 
 #: Gets each client of the pool just before Dask sets it up.
 OnClient = Callable[[Any], None]
+#: What Dask calls the threads that it keeps running beside a client.
+DASKS_THREADS = ("IO loop", "Profile")
+#: Has a standalone job's script write where it stands. No program is likely to use it otherwise.
+STACK_SIGNAL = getattr(signal, "SIGRTMAX", 0) - 3
 
 
 def client_variables(address: str, key: str | None) -> dict[str, str]:
     """With these, a plain `Client()` joins that scheduler instead of starting a cluster of its own."""
-    files = ("CA_FILE", "CLIENT__CERT", "CLIENT__KEY") if key else ()
-    return {
-        "DASK_SCHEDULER_ADDRESS": address,
-        **{f"DASK_DISTRIBUTED__COMM__TLS__{n}": str(key) for n in files},
-    }
+    return {"DASK_SCHEDULER_ADDRESS": address, **client_settings(key)}
 
 
 def set_path(script: str, folders: list[str]) -> None:
@@ -69,7 +74,31 @@ def name_working_folder(client: Any) -> None:
     client._graph_to_futures = in_folder
 
 
-def main(on_client: OnClient = name_working_folder) -> None:
+def mark_loop(client: Any) -> None:
+    """Marks the thread in which the client talks to its scheduler, so that this is no sign of life."""
+    start = type(client)._start
+
+    async def start_as_dasks(*arguments: Any, **options: Any) -> Any:
+        mark_as_dasks(
+            thread.native_id or 0 for thread in threading.enumerate() if thread.name in DASKS_THREADS
+        )
+        return await start(client, *arguments, **options)
+
+    client._start = start_as_dasks
+
+
+def in_job() -> None:
+    """As the script of a standalone job, which its launcher watches for signs of life."""
+    faulthandler.register(STACK_SIGNAL, os.dup(2), all_threads=True)
+
+    def on_client(client: Any) -> None:
+        name_working_folder(client)
+        mark_loop(client)
+
+    main(on_client)
+
+
+def main(on_client: OnClient) -> None:
     run(sys.argv[2], sys.argv[3:], json.loads(sys.argv[1]), on_client)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import socket
 import threading
@@ -11,9 +12,9 @@ from concurrent import futures
 from contextlib import suppress
 from typing import Any, cast
 
-from . import archive, launcher, probe, results
+from . import archive, hung, launcher, probe, results
 from .caller import Caller, describe
-from .child import Child
+from .child import Child, tell
 from .host import Host
 from .imports import add_folders
 from .messages import (
@@ -40,6 +41,8 @@ PROBE_TIME = 120.0
 FLUSH_TIME = 1800.0
 #: Seconds past the lifetime for which the other nodes wait for the first. Azure ML then cancels the job.
 OVERTIME = 90.0
+#: How many ports the scheduler may choose from. Only jobs that share a machine ever need a second.
+SCHEDULER_PORTS = 16
 
 
 def launch_variable(name: str) -> str | None:
@@ -71,9 +74,9 @@ class Member(launcher.Node):
         except OSError:
             problem = f"The first node cannot be found from MASTER_ADDR ({first or 'not set'})."
             raise Stop(f"{problem} The job needs its `distribution` of type pytorch.", 1) from None
-        self.port = int(launch_variable("MASTER_PORT") or 8786)
-        spec["scheduler"] = f"{'tls' if spec['key_url'] else 'tcp'}://{self.host}:{self.port}"
-        os.environ[STANDALONE_VARIABLE] = spec["scheduler"]
+        os.environ[STANDALONE_VARIABLE] = self.host  # For the fork server. The port is not yet known.
+        if job := os.environ.get("AMLDASK_NODE_JOB") or os.environ.get("AZUREML_RUN_ID"):
+            spec["scheduler_id"] = spec["scheduler_id"] or f"Scheduler-{job}"
         # No node will be added, so a task that none can take would bill until the lifetime.
         configured = spec["config"].get("distributed", {}).get("scheduler", {}).get("no-workers-timeout")
         wait = configured or spec["death_timeout"]
@@ -90,8 +93,35 @@ class Member(launcher.Node):
         self.files = results.WorkingFolder(self.code, self.own + stored)
         self.mount = os.environ.get(f"AMLDASK_NODE_OUTPUT_{spec['results_output']}", "")
 
+    @property
+    def scheduler_ports(self) -> range:
+        """The last of the workers' range, which the network's rules close to others, unless that is taken."""
+        first, last = self.spec["ports"]
+        return range(last, max(last - SCHEDULER_PORTS, first - 1), -1)
+
+    def choose_port(self, port: int) -> None:
+        self.spec["scheduler"] = f"{'tls' if self.key else 'tcp'}://{self.host}:{port}"
+        os.environ[STANDALONE_VARIABLE] = self.spec["scheduler"]
+        if self.scheduler is not None:
+            self.scheduler.close_rpc()
+        self.scheduler = None
+
+    async def find_scheduler(self, timeout: float) -> None:
+        """Raises OSError while the first node's listens on none of its ports."""
+        for port in self.scheduler_ports:
+            self.choose_port(port)
+            with suppress(ConnectionRefusedError, Stop, launcher.OtherKey):
+                _, writer = await asyncio.wait_for(asyncio.open_connection(self.host, port), timeout)
+                writer.close()
+                return await super().identify(timeout, 1)
+        self.choose_port(self.scheduler_ports[0])
+        raise OSError("nothing of this job's listens there")
+
     async def identify(self, timeout: float, code: int) -> None:
-        await super().identify(timeout, code)
+        try:
+            await self.find_scheduler(timeout)
+        except asyncio.TimeoutError:
+            raise OSError("no answer") from None
         self.managed = True
         self.loop = asyncio.get_running_loop()
 
@@ -204,8 +234,37 @@ class First(Member):
         """What the scheduler and the script leave to workers."""
         return max(cores - (2 if cores > 4 else 1), 1), memory - min(memory // 4, 32 * 2**30)
 
+    def free_port(self) -> int:
+        for port in self.scheduler_ports:
+            with suppress(OSError), socket.create_server((self.host, port)):
+                return port
+        raise Stop("The last ports of --worker-ports are all taken, so the scheduler has none. Change it.", 1)
+
+    def watched_processes(self) -> dict[int, bool]:
+        return {**super().watched_processes(), **({self.child.process.pid: False} if self.child else {})}
+
+    async def end_if_hung(self, server: Host, child: Child) -> int:
+        """Returns only by Stop, once neither the script nor a task has shown life for `held_timeout`."""
+        limit = self.spec["held_timeout"] or math.inf
+        quiet = 0.0
+        while quiet < limit:
+            await asyncio.sleep(min(max(limit - quiet, 1), 3600))
+            of_workers = await hung.quiet(server.scheduler, server.scheduler.workers.values())
+            quiet = min(await self.life.quiet(), of_workers, time.monotonic() - server.moved_at)
+        tell(f"{self.script_name} stood here:")
+        await child.tell_stack()
+        stacks = list((await hung.stacks(server.scheduler)).items())
+        tasks = "".join(f" The task {key} stood at:\n{stack[-2000:]}" for key, stack in stacks[:1])
+        raise Stop(
+            f"{self.script_name} showed no sign of life for {limit:g} s (--held-timeout), so the job was "
+            f"ended. If it was meant to wait so long, raise that limit.{tasks}",
+            1,
+            "idle",
+        )
+
     async def run(self) -> None:
-        self.server = Host(self.spec, self.host, self.port, self.security)
+        self.choose_port(port := self.free_port())
+        self.server = Host(self.spec, self.host, port, self.security)
         self.mounted: dict[str, int] = {}
         self.deciding = asyncio.Lock()
         own = [os.path.basename(folder) for folder in self.own]
@@ -240,7 +299,13 @@ class First(Member):
         self.child = Child(
             self.script, self.code, self.folders, self.folder, self.spec["scheduler"], self.key
         )
-        code = await self.child.wait()
+        waits = [self.child.wait(), self.end_if_hung(server, self.child)]
+        done, pending = await asyncio.wait(
+            map(asyncio.ensure_future, waits), return_when=asyncio.FIRST_COMPLETED
+        )
+        for waiting in pending:
+            waiting.cancel()
+        code = done.pop().result()
         killed = " It was killed, as happens when the first node runs out of memory." * (code == 137)
         raise Stop(f"{self.script_name} ended with exit code {code}.{killed}", code, "script")
 

@@ -11,20 +11,21 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
 
-from . import imports, shared
+from . import hung, imports, life, shared
 from .caller import Caller
 from .effects import Effects
 from .folders import Folders
-from .messages import CALLERS_FOLDERS, JobSharing, Origin, Sharing, Spec
+from .messages import CALLERS_FOLDERS, STANDALONE_VARIABLE, JobSharing, Origin, Sharing, Spec
 from .rules import Rules
 from .watch import Watch
 
 #: Dask runs this as a preload. A worker that is no copy of the launcher first loads these modules.
 PRELOAD = """
-import base64, os, sys, zlib
+import os, sys, zipfile
 def dask_setup(worker):
     if "amldask_node" not in sys.modules:
-        exec(zlib.decompress(base64.b64decode(os.environ["AMLDASK_NODE_LAUNCHER"])), {"__name__": "worker"})
+        with zipfile.ZipFile(os.environ["AMLDASK_NODE_PRIVATE"]) as private:
+            exec(private.read("__main__.py"), {"__name__": "worker"})
     sys.modules["amldask_node.worker"].set_up(worker, %r)
 """
 
@@ -35,6 +36,8 @@ def set_up(worker: Any, origin: Origin) -> None:
         sys.modules["numpy.random"].seed()
     worker.http_server.stop()  # Nothing may reach it, and it would hold a port outside the range.
     del worker.services["dashboard"]
+    life.mark_as_dasks(set(map(int, os.listdir("/proc/self/task"))) - {os.getpid()})
+    worker.handlers["amldask_stacks"] = lambda: hung.own_stacks(worker)
     worker.startup_information["amldask"] = lambda _: origin
     Effects(worker, _shared_folders(spec, origin["sharing"]), [worker.local_directory])
     with suppress(OSError):  # Out of memory, lose a worker: losing the launcher fails the job.
@@ -43,6 +46,8 @@ def set_up(worker: Any, origin: Origin) -> None:
     fail_unreadable_tasks(worker)
     report_unreadable_results(worker)
     imports.name_missing_modules(sys.modules["distributed.worker"], "on the nodes")
+    if spec["script"]:
+        os.environ[STANDALONE_VARIABLE] = worker.scheduler.address
     sharing = origin["sharing"]
     is_callers_disk = spec["local"] or (spec["script"] and not origin["rank"])
     os.environ[CALLERS_FOLDERS] = json.dumps(["/"] if is_callers_disk else sharing["places"])

@@ -68,8 +68,11 @@ class Job(Document):
     #: Of a standalone job, whose scheduler is its own: what it runs, and how that ended.
     script: str | None = None
     exit_code: int | None = None
+    #: `storage` if it has a private file there, and `vault` if its session also has its key in the vault.
+    private: str = ""
     state: State = State.REQUESTED
-    #: Azure's word and link, as this process last read them. They are never stored or sent.
+    #: Azure's word and link, and its private file, as this process last read them. They are never stored.
+    private_file: str = Field(default="", exclude=True)
     status: str = Field(default=UNKNOWN, exclude=True)
     link: str | None = Field(default=None, exclude=True)
     submitted: float = Field(default_factory=time.time)
@@ -112,6 +115,12 @@ class Job(Document):
     def lineage(self) -> str:
         return self.replaces or self.name
 
+    @property
+    def has_vault_key(self) -> bool:
+        """Jobs that do not say so are from before `tls: storage`, when the vault was the only way."""
+        is_encrypted = bool(self.scheduler_id and (self.script or str(self.scheduler).startswith("tls")))
+        return self.private == "vault" if self.private else is_encrypted
+
     def is_in(self, pool: str) -> bool:
         return self.pool.lower() == pool.lower()
 
@@ -141,6 +150,7 @@ class Job(Document):
         self.status, self.link, self.owner = seen.status, seen.link, seen.owner
         self.scheduler, self.scheduler_id = seen.scheduler, seen.scheduler_id
         self.script = self.script or seen.script
+        self.private, self.private_file = seen.private or self.private, seen.private_file
         self.session, self.pool = seen.session or self.session, seen.pool or self.pool
 
 
@@ -149,7 +159,8 @@ def merged(old: Job | None, new: Job) -> Job:
     if old is None:
         return new
     job = min((each for each in (new, old) if each.ended), key=lambda each: each.ended or 0, default=new)
-    known = ("link", "owner", "scheduler", "scheduler_id", "compute", "price", "script")
+    known: tuple[str, ...] = ("link", "owner", "scheduler", "scheduler_id", "compute", "price", "script")
+    known += ("private", "private_file")
     job = job.model_copy(update={key: getattr(new, key) or getattr(old, key) for key in known})
     job.status = old.status if new.status == UNKNOWN else new.status
     if job.ended and (old.node_hours or new.node_hours):

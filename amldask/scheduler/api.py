@@ -11,9 +11,11 @@ from amldask.jobs.describe import installed_versions
 from amldask.planning import cost
 from amldask.planning.job import Job, State
 from amldask.planning.pool import Pool
+from amldask.scheduler import listener
 from amldask.scheduler.autoscaler import Autoscaler
 from amldask.scheduler.drain import drain as drain_jobs
 from amldask.scheduler.fallback import Fallbacks
+from amldask.scheduler.hung import HungTasks
 from amldask.scheduler.limits import LimitChecks
 from amldask.scheduler.nodes import Nodes
 from amldask.scheduler.reconcile import Reconciler
@@ -30,12 +32,14 @@ class Api:
     def __init__(self, scheduler: SessionScheduler) -> None:
         self.scheduler, self.state = scheduler, scheduler.session
         self.nodes, self.limits = Nodes(scheduler), LimitChecks(scheduler)
+        self.hung = HungTasks(scheduler, self.limits)
         self.reconciler = Reconciler(scheduler, Autoscaler(scheduler, self.nodes))
         self.stalls = Stalls(scheduler, self.reconciler)
         self.software = Software(scheduler)
         self.updates = Updates(scheduler, self.software, Restarts(scheduler, self.stalls))
         self.fallbacks = Fallbacks(scheduler, self.reconciler)
         self.sleep = Sleep(scheduler, self.reconciler, self.stalls)
+        listener.refuse_direct_scatter(scheduler)
         for operation in (self.snapshot, self.versions, self.change, self.drain):
             scheduler.handlers[f"amldask_{operation.__name__}"] = operation
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from distributed.core import Status
 from distributed.scheduler import WorkerState
@@ -34,7 +35,7 @@ class LimitChecks:
         self.scheduler, self.state = scheduler, scheduler.session
         #: Seconds until each of the session's limits, if nothing changes.
         self.countdown: dict[str, float] = {}
-        self._change = f"`amldask scheduler-up --session {self.state.record.session}"
+        self.change = f"`amldask scheduler-up --session {self.state.record.session}"
         self._checked = time.time()
         self._keeping: asyncio.Future[None] | None = None
         #: Workers that take no task, because the budget is almost spent.
@@ -66,7 +67,7 @@ class LimitChecks:
             keeping = " Their results move to the scheduler's disk" + (f", except {lost}." if lost else ".")
             self.scheduler.warn(
                 f"No task has run for {duration(now - since)}. In {duration(notice)} the pools end, "
-                f"unless one runs.{keeping * held} {self._change} --{name}-timeout` changes this limit."
+                f"unless one runs.{keeping * held} {self.change} --{name}-timeout` changes this limit."
             )
         self.countdown[name] = max(since + limit - now, (self._idle_warning or 0) + notice - now, 0)
         if not self.countdown[name]:
@@ -74,7 +75,7 @@ class LimitChecks:
             if in_time and self._keep(self.state.active(), lambda: self.state.active_at == since):
                 return
             holding = ", while results were held" if held else ""
-            self._end_pools("idle", f"No task ran for {duration(limit)}{holding} (--{name}-timeout).")
+            self.end_pools("idle", f"No task ran for {duration(limit)}{holding} (--{name}-timeout).")
 
     def _keep(self, jobs: list[Job], go_on: Callable[[], bool] = lambda: True) -> bool:
         """Has the keeper copy what only these jobs hold. Returns whether there is still some to copy."""
@@ -85,6 +86,12 @@ class LimitChecks:
             return False
         self._keeping = scheduler.spawn(scheduler.keeper.keep(lambda: stranded(scheduler, jobs), go_on))
         return True
+
+    async def keep_all(self, go_on: Callable[[], bool]) -> None:
+        """Copies what only the nodes hold, for as long as a limit can wait."""
+        copying = self.scheduler.keeper.keep(lambda: stranded(self.scheduler, self.state.active()), go_on)
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(copying, 10 * self._keeping_time())
 
     def _keeping_time(self) -> float:
         """How long before a limit the copying starts. It stops no task, so an early start costs little."""
@@ -114,7 +121,7 @@ class LimitChecks:
         self.countdown.pop("budget", None)
         last_call = False
         if budget and (left := cost.budget_left(budget, jobs, now)) <= 0:
-            self._end_pools("budget", f"The session's budget of {budget} is spent.")
+            self.end_pools("budget", f"The session's budget of {budget} is spent.")
         elif budget and (seconds := cost.seconds_to_budget(budget, jobs, now)) is not None:
             self.countdown["budget"] = seconds
             if seconds <= self._keeping_time():
@@ -124,7 +131,7 @@ class LimitChecks:
             )
             if seconds <= NOTICE and left <= budget.amount / 5:
                 spent = f"In {duration(seconds)} the budget of {budget} is spent and the pools end."
-                self._warn_once(budget, f"{spent} {self._change} --budget` raises it.")
+                self._warn_once(budget, f"{spent} {self.change} --budget` raises it.")
         if last_call:  # A result that came at the last moment would be lost, and its inputs already released.
             self._fenced |= self.scheduler.running
             fence(self.scheduler, self._fenced)
@@ -132,7 +139,7 @@ class LimitChecks:
             release(self.scheduler, self._fenced)
             self._fenced.clear()
 
-    def _end_pools(self, reason: Reason, detail: str) -> None:
+    def end_pools(self, reason: Reason, detail: str) -> None:
         for pool in [pool for pool in self.state.pools.values() if not pool.ended]:
             if reason == "idle" and pool.adaptive:
                 pool.sleep()

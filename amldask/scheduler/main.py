@@ -77,10 +77,11 @@ async def serve(name: str) -> None:
     stored = record.read(name)
     if not (stored and (own := stored.scheduler) and own.id == sys.argv[-1]):
         raise RuntimeError("The session's record is gone, or names another scheduler.")
-    key_path = tls.key_path(name) if own.key_url else None
-    key = key_path and key_path.read_text()
+    key_path = None if own.tls == "off" else tls.key_path(name)
+    key = key_path.read_text() if key_path else None
     host, port = host_and_port(own.address)
     state = SessionState(stored)
+    state.key = key
     kept.remove(name)  # Those of a scheduler that crashed.
     scheduler = SessionScheduler(
         state,
@@ -107,7 +108,7 @@ async def serve(name: str) -> None:
     gc.enable()
     log.info("Session %s is up. Limits: %s", name, state.limits)
     limits = (api.limits.lifetime, api.limits.budget, api.limits.idle, api.sleep.check, api.sleep.wake)
-    checks = (*limits, api.nodes.check_workerless, api.stalls.check, state.tidy)
+    checks = (*limits, api.hung.check, api.nodes.check_workerless, api.stalls.check, state.tidy)
     chores = [scheduler.spawn(every(0.5, check)) for check in checks]
     chores.append(scheduler.spawn(every(INTERVAL, meter.measure)))
     chores += [scheduler.spawn(every(1, api.step)), scheduler.spawn(api.reconciler.follow())]

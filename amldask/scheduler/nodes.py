@@ -154,7 +154,7 @@ class Nodes(SchedulerPlugin):
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **details: Any) -> None:
         if start == "processing" and finish in ("memory", "erred") and (worker := details.get("worker")):
-            self.state.active_at = time.time()
+            self.state.active_at = self.state.finished_at = time.time()
             if node := self.state.node_of.get(worker):
                 node.last_busy = self.state.active_at
                 if (pool := self.state.pool_of(node.job)) and pool.losses:

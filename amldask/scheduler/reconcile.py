@@ -177,7 +177,8 @@ class Reconciler:
                 continue
             async with self.sending:
                 await self.state.save()  # Recorded first, so that `down` finds them whatever happens next.
-                errors = await asyncio.to_thread(actions.submit, self.backend, describe.load(pool.spec), jobs)
+                spec = describe.load(pool.spec)
+                errors = await asyncio.to_thread(actions.submit, self.backend, spec, jobs, self.state.key)
             for job in jobs:
                 error = errors.get(job.name)
                 if isinstance(error, BackendError) and (not error.refused or error.status in (401, 403, 429)):

@@ -18,7 +18,7 @@ from amldask.errors import printable
 from amldask.jobs.describe import PYTHON
 from amldask.node.messages import FOLDER_ANNOTATION, Origin
 from amldask.planning.job import Job, Reason, State
-from amldask.scheduler import dask_internals
+from amldask.scheduler import dask_internals, listener
 from amldask.scheduler.keeper import Keeper
 from amldask.scheduler.memory import OutOfMemory
 from amldask.scheduler.outdated import Outdated
@@ -59,6 +59,13 @@ class SessionScheduler(Scheduler):
         self.outdated = Outdated(self)
         self.set_up = SetUp(self)
         dask_internals.LazyDashboard(self)
+
+    async def listen(self, address: Any = None, allow_offload: bool = True, **options: Any) -> None:  # type: ignore[override]
+        if not self.security.require_encryption:
+            return await super().listen(address, allow_offload, **options)
+        place = address.partition("://")[2]
+        opened = listener.Listener(place, self.handle_comm, self.deserialize, allow_offload, **options)
+        self.listeners.append(await opened)
 
     def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Future[Any]:
         task = asyncio.ensure_future(coroutine)
@@ -101,7 +108,9 @@ class SessionScheduler(Scheduler):
     async def add_worker(self, comm: Any, **worker: Any) -> None:
         origin: Origin | None = worker["extra"].get("amldask")
         nodes = self.session.nodes.get(origin["job"], {}) if origin else {}
-        if origin and (origin["scheduler"] != self.id or origin["rank"] not in nodes):
+        if listener.lacks_key(comm, self):  # It would itself be open to anyone.
+            await comm.write({"status": "error", "message": listener.REFUSED_WORKER, "time": time.time()})
+        elif origin and (origin["scheduler"] != self.id or origin["rank"] not in nodes):
             job = self.session.jobs.get(origin["job"])
             refusal = (job and job.detail) or "This worker was started for another scheduler."
             await comm.write({"status": "error", "message": refusal, "time": time.time()})
@@ -195,6 +204,9 @@ class SessionScheduler(Scheduler):
         await super().update_graph(**graph)
 
     def _create_taskstate_from_graph(self, **graph: Any) -> Any:  # type: ignore[override]
+        stream = self.client_comms.get(graph["client"])
+        if graph.get("actors") and stream and listener.lacks_key(stream.comm, self):
+            raise RuntimeError(f"An actor {listener.NEEDS_CONNECT}")
         self.outdated.check(graph["dsk"], graph["keys"], graph["client"])
         return super()._create_taskstate_from_graph(**graph)
 

@@ -74,6 +74,10 @@ class SessionState:
         self.node_of: dict[str, Node] = {}
         #: When the session last did something that starts the idle timer again.
         self.active_at = time.time()
+        #: When a task last ended, well or badly.
+        self.finished_at = 0.0
+        #: The session's key, for the private files of the jobs that the scheduler submits.
+        self.key: str | None = None
         #: When to make sure of each ended job by cancelling it.
         self.cancel_at: dict[str, float] = {}
         #: Of each job that has not ended. It is stored only then, so that a crash leaves no false share.

@@ -63,6 +63,15 @@ class SessionClient(Client):
         self._queued: deque[LoadedCode | dict[str, Any]] = deque()
         self._forwarding: asyncio.Future[None] | None = None
 
+    async def _start(self, *arguments: Any, **options: Any) -> Any:
+        """A cluster's `scheduler_address` is for clients with no key. Its key comes when it starts."""
+        if self.cluster is not None:
+            await self.cluster
+            self.security = self.cluster.security
+            self.connection_args = self.rpc.connection_args = self.security.get_connection_args("client")
+            self.scheduler = self.rpc(self.cluster.scheduler_comm.address)
+        return await super()._start(*arguments, **options)
+
     @property
     def dashboard_link(self) -> str:
         return self._link or super().dashboard_link

@@ -20,7 +20,7 @@ from amldask.environment import code
 from amldask.errors import AmlDaskError, SchedulerError
 from amldask.jobs.spec import secret_name
 from amldask.planning.pool import Pool
-from amldask.session import Say, addresses, stop
+from amldask.session import Say, addresses, private_files
 from amldask.session.session import Session
 from amldask.settings import Settings, set_aside
 from amldask.settings.dask_config import shared_dask_config
@@ -142,25 +142,25 @@ def _prepare(
         port for each in others for port in (host_and_port(each.address)[1], each.dashboard_port) if port
     }
     port, dashboard_port = addresses.choose_ports(settings, host, local, taken)
-    stop.delete_keys(session)  # Of the session's dead scheduler.
+    private_files.delete(session)  # Of the session's dead scheduler.
     layers.clear(session.name)
-    scheduler_id, address = (
-        f"Scheduler-{uuid.uuid4()}",
-        f"{'tls' if settings.tls == 'vault' else 'tcp'}://{host}:{port}",
+    scheduler_id, scheme = f"Scheduler-{uuid.uuid4()}", "tcp" if settings.tls == "off" else "tls"
+    own = SchedulerRecord(
+        address=f"{scheme}://{host}:{port}", id=scheduler_id, dashboard_port=dashboard_port, tls=settings.tls
     )
-    own = SchedulerRecord(address=address, id=scheduler_id, dashboard_port=dashboard_port)
     session.launched = True
     # Before the key exists, so that `down` can always delete it.
     bind(session, own, settings.credential, settings=stored[0], limits=stored[1], private=private)
-    if settings.tls == "vault":
-        files.write_atomically(tls.key_path(session.name), key := tls.new_key())
-        own.key_url = session.backend.put_secret(secret_name(scheduler_id), key)
-        bind(session, own, settings.credential)
-    elif host != addresses.LOOPBACK or not local:
+    if settings.tls == "off":
         say(
-            f"Without --tls, anyone who can reach {host}:{port}, other jobs in the workers' subnets "
-            "included, can run code as you and as this machine's identity."
+            f"With `tls: off`, anyone who can reach {host}:{port} can run code as you and as this machine's "
+            "identity: other logins here, and other jobs in the workers' subnets."
         )
+    else:
+        files.write_atomically(tls.key_path(session.name), key := tls.new_key(scheduler_id))
+        if settings.tls == "vault":
+            own.key_url = session.backend.put_secret(secret_name(scheduler_id), key)
+            bind(session, own, settings.credential)
     if not local and port not in addresses.SCHEDULER_PORTS:
         say(f"Warning: the usual network rules do not open port {port}; `amldask doctor` checks yours.")
     if notice := set_aside.notice(settings.env, settings.prologue):

@@ -178,7 +178,7 @@ def restored_records() -> list[Record]:
     def whole(session: str, scheduler_id: str) -> bool:
         own = stored.scheduler if (stored := record.read(session)) and not stored.ended else None
         return bool(
-            own and own.id == scheduler_id and (not own.key_url or tls.is_whole(tls.key_path(session)))
+            own and own.id == scheduler_id and (own.tls == "off" or tls.is_whole(tls.key_path(session)))
         )
 
     for scheduler_id, (session, running) in process.running().items():

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import time
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from amldask.backends.base import RENDERED_FILE
 from amldask.checks import preflight
+from amldask.control import process, tls
+from amldask.control.client import SchedulerClient
+from amldask.control.ports import plain_address
 from amldask.environment import software
 from amldask.environment.archive import Contents
 from amldask.errors import AmlDaskError
-from amldask.jobs import describe
+from amldask.jobs import describe, private
 from amldask.jobs.spec import JobSpec
 from amldask.session import Say, copying
 from amldask.settings import Settings
 from amldask.settings.model import POOL_KEYS
 from amldask.settings.stored import remember
-from amldask.store import files
+from amldask.store import files, record
 
 #: The session of a job that is rendered offline and given no name.
 OFFLINE = "rendered"
@@ -42,11 +48,7 @@ def job_for(settings: Settings) -> JobSpec:
     preflight.check_not_serverless(settings)
     preflight.check_lifetime(settings)
     if settings.scheduler:
-        if settings.tls == "vault" or settings.scheduler.startswith("tls"):
-            raise AmlDaskError(
-                "A job with TLS needs its session's key. Leave out --scheduler, to use the live session."
-            )
-        return _described(settings, settings.session or OFFLINE, settings.scheduler)
+        return _for_address(settings, settings.scheduler)
     from amldask.session.lookup import Lookup, only
 
     running = Lookup(settings).running(private=settings.session is not None)
@@ -58,6 +60,56 @@ def job_for(settings: Settings) -> JobSpec:
     return for_session(settings, session)
 
 
+def _for_address(settings: Settings, address: str) -> JobSpec:
+    """With the key of the session that has this address on this machine, if one has."""
+    job = _described(settings, settings.session or OFFLINE, address)
+    running = process.running()
+    for stored in record.read_all() if running else ():
+        own = stored.scheduler
+        is_live = own and own.own and own.id in running
+        if own and is_live and own.tls != "off" and plain_address(own.address) == plain_address(address):
+            return job.bound_to(own.model_copy(update={"own": stored.session == job.session}))
+    if settings.tls == "vault" or address.startswith("tls"):
+        raise AmlDaskError(
+            f"A job with TLS needs its session's key, and no session of yours is at {address} on this "
+            "machine. Render it where the session is live, or give `--tls storage` for a scheduler that has "
+            "no key."
+        )
+    return job
+
+
+def with_private_file(job: JobSpec, say: Say) -> JobSpec:
+    """Saves it where only this user can read it. That of a live session is deleted when the session ends."""
+    if job.tls == "off":
+        return job
+    host = process.running().get(job.scheduler_id or "") if job.scheduler.startswith("tls") else None
+    key = SchedulerClient(job.scheduler, key=tls.key_path(host.session)).read_key() if host else None
+    if not job.scheduler_id:
+        say(
+            f"No session of yours with a key is at {job.scheduler} here, so the job has none. It can join a "
+            "plain `dask scheduler`, or a session with `tls: off`."
+        )
+    content = private.content(job, key)
+    parent = files.private_folder(host.session) / "rendered" if host else files.rendered_folder()
+    return save_private_file(job, content, parent / hashlib.sha256(content).hexdigest()[:16], say)
+
+
+def save_private_file(job: JobSpec, content: bytes, folder: Path, say: Say) -> JobSpec:
+    path = folder / RENDERED_FILE
+    try:
+        files.write_atomically(path, content)
+    except OSError as error:
+        raise AmlDaskError(
+            f"Cannot write {path}: {error.strerror}. Free some space, or set AMLDASK_HOME."
+        ) from None
+    if job.component:
+        line = f"private_file: {{type: uri_file, mode: download, path: {json.dumps(str(path))}}}"
+        say(f"Put this line among the inputs of the component's step:\n{line}")
+    else:
+        say(f"The job's private file is {path}, which `az ml job create` uploads.")
+    return replace(job, private_file=str(path))
+
+
 def for_session(settings: Settings, session: Session) -> JobSpec:
     """With the pool's stored settings, as far as the caller has not changed them."""
     pool, own = session.pools.get(settings.pool.lower()), session.record and session.record.scheduler
@@ -65,7 +117,7 @@ def for_session(settings: Settings, session: Session) -> JobSpec:
     job = _described(
         settings.model_copy(update={"owner": session.owner}), session.name, session.client.address
     )
-    job = replace(job, scheduler_id=session.client.id, key_url=own.key_url if own else None)
+    job = job.bound_to(own) if own else replace(job, scheduler_id=session.client.id)
     job = replace(
         job, shared=next(filter(None, ((p.spec or {}).get("shared") for p in session.pools.values())), None)
     )

@@ -11,6 +11,7 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any
 
+from amldask.backends.azure.vault import names_vault
 from amldask.backends.base import Compute, Instance
 from amldask.checks import ceilings, preflight
 from amldask.concurrency import in_thread
@@ -34,6 +35,7 @@ from amldask.session.undo import Added
 from amldask.settings import Settings, set_aside
 from amldask.settings.model import NODE_KEYS, POOL_KEYS, SIZE_KEYS, Ceilings
 from amldask.settings.stored import Stored, remember
+from amldask.settings.tags import ceilings_of
 from amldask.store.layers import Chain
 from amldask.store.record import SchedulerRecord
 
@@ -92,7 +94,7 @@ class Scaling:
         preflight.check_lifetime(self.settings)
         preflight.check_size(self._stored().over(self.settings), self.least)
         if session.start_settings:
-            sizing, _ = self._size(0, live=False, tls=session.start_settings.values["tls"] == "vault")
+            sizing, _ = self._size(0, live=False)
             render_job(self._spec(sizing, live=False))
 
     def _apply(self) -> None:
@@ -144,7 +146,34 @@ class Scaling:
 
     @cached_property
     def _team(self) -> Ceilings:
-        return ceilings.read(self.session.backend)
+        return ceilings_of(self._tags)
+
+    @cached_property
+    def _tags(self) -> dict[str, str]:
+        return self.session.backend.tags()
+
+    @property
+    def _scheduler(self) -> SchedulerRecord:
+        """The session's, or one like that which is about to be started."""
+        session = self.session
+        if session.start_settings and not session.launched:
+            return SchedulerRecord(address="tcp://127.0.0.1:8786", tls=session.start_settings.values["tls"])
+        joined = session.record and session.record.scheduler
+        return joined or SchedulerRecord(address="tcp://127.0.0.1:8786", tls=self.settings.tls)
+
+    def _check_vault_tag(self) -> None:
+        """A scheduler that started while Azure did not answer has not seen it."""
+        stored = self.session.start_settings or (self.session.record and self.session.record.settings)
+        if (
+            stored
+            and "tls" not in stored.sources
+            and self._scheduler.tls == "storage"
+            and names_vault(self._tags)
+        ):
+            raise AmlDaskError(
+                f"The workspace names a vault for keys, and session {self.session.name} began without it. "
+                "Run `amldask down` and start again, with `--tls storage` if its key may go through storage."
+            )
 
     def _team_lock(self) -> AbstractContextManager[None]:
         with suppress(AmlDaskError):  # A tag that cannot be read stops only a pool that is to grow.
@@ -167,7 +196,7 @@ class Scaling:
     def _stored(self) -> Stored:
         return remember(self.settings, POOL_KEYS, None if self.on_top else self._before.settings)
 
-    def _size(self, have: int, live: bool, tls: bool) -> tuple[Sizing, Stored]:
+    def _size(self, have: int, live: bool) -> tuple[Sizing, Stored]:
         """The pool's settings as they will be. It raises for what cannot work."""
         session, before, stored, compute = self.session, self._before, self._stored(), self._compute
         if live and before.settings:
@@ -182,12 +211,14 @@ class Scaling:
             fixed = [job for job in session.active() if not any(job.is_in(pool.name) for pool in others)]
             nodes = sum(job.nodes for job in fixed) + sum(pool.target.maximum for pool in others)
             preflight.check_ceiling(sizing.settings, nodes - have)
+            self._check_vault_tag()
             sizing = replace(sizing, settings=self._within_team(sizing.settings, have, nodes))
         if problem := cost.unpriced(session.limits.budget, compute.name, compute.price):
             raise AmlDaskError(problem)
-        warnings = list(sizing.warnings(self.instance, have, tls))
+        by_vault = self._scheduler.tls == "vault"
+        warnings = list(sizing.warnings(self.instance, have, by_vault))
         if other := self._fallback:
-            warnings += sizing.fallback_warnings(other, self.instance, tls, session.limits.budget)
+            warnings += sizing.fallback_warnings(other, self.instance, by_vault, session.limits.budget)
         for warning in warnings:
             self.say(f"Warning: {warning}")
         return sizing, stored
@@ -206,11 +237,11 @@ class Scaling:
         """For the session's scheduler, if it has one. A live pool's packages are not read again."""
         session, settings = self.session, sizing.for_nodes(self.session.owner)
         share = sizing.share if sizing.local else None
+        own = self._scheduler
         if live and self._before.spec:
-            return replace(describe.load(self._before.spec), settings=settings, share=share)
+            return replace(describe.load(self._before.spec), settings=settings, share=share, tls=own.tls)
         python, versions = session.client.versions() if session.scheduler == "up" else (describe.PYTHON, {})
         versions = self._installed | {k: v for k, v in versions.items() if k in software.PINNED}
-        own = (session.record and session.record.scheduler) or SchedulerRecord(address="tcp://127.0.0.1:8786")
         spec = describe.describe(settings, session.name, own.address, sizing.gpu, python, versions)
         spec = replace(
             spec, shared_memory=sizing.compute.shared_memory, identities=[*sizing.compute.identities]
@@ -223,7 +254,7 @@ class Scaling:
             spec = replace(
                 spec, project=project.described(settings.with_origin(self.settings.origin), can_retry)
             )
-        return replace(spec, scheduler_id=own.id, key_url=own.key_url, share=share)
+        return replace(spec, share=share).bound_to(own)
 
     def _with_copy(self, spec: JobSpec) -> JobSpec:
         """Local nodes need no copy, but `sync` needs to know what they started with."""
@@ -242,7 +273,7 @@ class Scaling:
         active = [job for job in session.active(before.name) if job.state is not State.DRAINING]
         have = 0 if self.on_top else sum(job.nodes for job in active)
         live = not self.on_top and any(job.replaceable for job in active)
-        sizing, stored = self._size(have, live, tls=session.client.key is not None)
+        sizing, stored = self._size(have, live)
         settings, spec = sizing.settings, self._spec(sizing, live)
         if other := self._fallback:
             differs = {"shared_memory": other.shared_memory, "identities": [*other.identities]}

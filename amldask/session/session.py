@@ -150,7 +150,8 @@ class Session:
 
     def _load(self, record: Record) -> None:
         if (own := record.scheduler) and (not self.record or own != self.record.scheduler):
-            self.known_client = SchedulerClient(own.address, own.id, tls.key_path(self.name))
+            key = tls.key_path(self.name) if own.own else tls.find_key(self.name, own.id)
+            self.known_client = SchedulerClient(own.address, own.id, key)
         self.record, self.pools = record, record.pools
         for name, job in records.all_jobs(record).items():
             if job.owner in ("", self.owner):  # A colleague may have joined the scheduler.
@@ -233,9 +234,9 @@ class Session:
             self.jobs[name].end(reason, detail, time.time())
         self._note_ends([job for job in self.live if job.name in explained or job.status in FINAL_STATUSES])
 
-    def submit(self, spec: JobSpec, jobs: Sequence[Job]) -> None:
+    def submit(self, spec: JobSpec, jobs: Sequence[Job], key: str | None) -> None:
         """Raises the first error. Jobs that Azure refused are closed, since there is nothing to cancel."""
-        for error in actions.submit(self.backend, spec, jobs).values():
+        for error in actions.submit(self.backend, spec, jobs, key).values():
             self.end([job for job in jobs if job.status == ABSENT], "failure", str(error), final=True)
             raise error
 
@@ -288,7 +289,7 @@ class Session:
 
 
 def client_of(job: Job) -> SchedulerClient:
-    return SchedulerClient(job.scheduler or "", job.scheduler_id, tls.key_path(job.session))
+    return SchedulerClient(job.scheduler or "", job.scheduler_id, tls.find_key(job.session, job.scheduler_id))
 
 
 def _store(record: Record, change: Change) -> None:

@@ -83,7 +83,7 @@ class Sizing:
             values["max_nodes"] = max(bounds["min_nodes"], bounds["max_nodes"], 1)
         return values
 
-    def warnings(self, instance: Instance | None, have: int, tls: bool) -> Iterator[str]:
+    def warnings(self, instance: Instance | None, have: int, by_vault: bool) -> Iterator[str]:
         """Raises for what cannot work, given the nodes that the pool has."""
         settings, compute, layout = self.settings, self.compute, self.layout
         needed = settings.nodes if settings.max_nodes is None else settings.min_nodes or 0
@@ -95,14 +95,12 @@ class Sizing:
             if not self.standalone:
                 preflight.check_network(compute)
                 preflight.check_packages(settings)
-            yield from preflight.check_cluster(settings, compute, instance, needed, needed - have, tls)
+            yield from preflight.check_cluster(settings, compute, instance, needed, needed - have, by_vault)
         if layout and self.node and layout is not self.known:
             yield from preflight.check_layout(settings, layout, *self.node)
-        if not have:
-            yield from preflight.check_variables(settings)
 
     def fallback_warnings(
-        self, other: Compute, instance: Instance | None, tls: bool, budget: Budget | None
+        self, other: Compute, instance: Instance | None, by_vault: bool, budget: Budget | None
     ) -> list[str]:
         """Raises for a fallback that could not stand in, so that this shows now and not when it is needed."""
         name, theirs = self.compute.name, replace(self, compute=other, known=None)
@@ -115,7 +113,7 @@ class Sizing:
         if problem := cost.unpriced(budget, other.name, other.price):
             raise AmlDaskError(problem)
         try:
-            return [f"fallback {other.name}: {warning}" for warning in theirs.warnings(instance, 0, tls)]
+            return [f"fallback {other.name}: {warning}" for warning in theirs.warnings(instance, 0, by_vault)]
         except AmlDaskError as error:
             raise AmlDaskError(
                 f"The fallback {other.name} could not stand in for pool {name}. {error}"

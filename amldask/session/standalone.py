@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import shutil
@@ -11,22 +12,24 @@ from pathlib import Path
 
 from amldask.backends.azure.storage import shared_folder
 from amldask.checks import preflight
+from amldask.control import tls
 from amldask.environment import requirements, software
 from amldask.environment.archive import Contents
 from amldask.environment.snapshot import Snapshot
 from amldask.errors import AmlDaskError
-from amldask.jobs import describe, render
+from amldask.jobs import describe, private, render
 from amldask.jobs.spec import JobSpec
 from amldask.node.messages import Shared
 from amldask.session import Say, copying
-from amldask.session.rendering import OFFLINE
+from amldask.session.rendering import OFFLINE, save_private_file
 from amldask.settings import Settings, set_aside
 from amldask.settings.values import NODE_HOURS
+from amldask.store import files
 
 #: The pool of a job on serverless compute.
 SERVERLESS = "serverless"
 UNENCRYPTED = (
-    "Without --tls, anyone who can reach the job's nodes, other jobs in their network included, can run "
+    "With `tls: off`, anyone who can reach the job's nodes, other jobs in their network included, can run "
     "code as the job's identity."
 )
 
@@ -101,7 +104,9 @@ def rendered(
     if output not in (None, "-") and not Path(str(output)).parent.is_dir():
         raise AmlDaskError(f"Cannot write {output}: its folder does not exist. Change --output.")
     if settings.tls == "vault":
-        raise AmlDaskError("A job with TLS needs a key in the vault. Use `amldask submit --tls`.")
+        raise AmlDaskError(
+            "A rendered job has no key in the vault. Use `amldask submit`, or give `--tls storage`."
+        )
     if settings.budget and settings.budget.unit != NODE_HOURS:
         raise AmlDaskError("No price is known offline. Give the budget in node-hours, or give --lifetime.")
     if not component:
@@ -123,10 +128,9 @@ def rendered(
         archive = copying.saved(Contents(), file.parent, say)
         job = replace(job, archive={**archive, "path": f"./{Path(archive['path']).name}"})
     snapshot.save(folder)
-    if component:  # It has neither variables nor inputs of ours.
-        (folder / render.VARIABLES_FILE).write_bytes(render.variables_file(job).encode())
-        if job.archive:
-            shutil.move(file.parent / job.archive["path"], folder / render.ARCHIVE_FILE)
+    job = _with_private_file(job, folder, say)
+    if component and job.archive:
+        shutil.move(file.parent / job.archive["path"], folder / render.ARCHIVE_FILE)
     warn_of_imports(job, snapshot, say)
     if component and settings.serverless:
         say("Warning: a component names no compute. Set resources.instance_type on its step.")
@@ -135,3 +139,14 @@ def rendered(
         kept.append(str(file.parent / job.archive["path"]))
     say(f"The job needs {' and '.join(kept)} beside the YAML file.")
     return job
+
+
+def _with_private_file(job: JobSpec, code: Path, say: Say) -> JobSpec:
+    """Its path follows the code folder's, so rendering again replaces it, and a step's line stays true."""
+    if job.tls == "off":
+        say(UNENCRYPTED)
+        if job.component:
+            (code / render.LAUNCHER_FILE).write_bytes(private.content(job, None))
+        return job
+    folder = files.rendered_folder() / hashlib.sha256(os.fsencode(code.resolve())).hexdigest()[:16]
+    return save_private_file(job, private.content(job, tls.new_key()), folder, say)

@@ -8,9 +8,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from amldask.control import tls
+from amldask.backends.azure.vault import names_vault
 from amldask.control.client import SchedulerClient
-from amldask.control.ports import host_and_port
+from amldask.control.ports import host_and_port, plain_address
 from amldask.control.protocol import Change
 from amldask.environment import code
 from amldask.errors import AmlDaskError, SchedulerError
@@ -19,7 +19,7 @@ from amldask.planning.words import count, setting
 from amldask.session import LOCAL_NOTICE, Say, launch, stop
 from amldask.session.lookup import Lookup, only
 from amldask.session.session import LOCK_TIMEOUT, Session
-from amldask.settings import Settings
+from amldask.settings import Settings, values
 from amldask.settings.layers import flag
 from amldask.settings.model import LIMIT_KEYS, SCHEDULER_KEYS
 from amldask.settings.stored import Stored, remember
@@ -118,8 +118,13 @@ def _choose(lookup: Lookup) -> tuple[Session, SchedulerClient | None]:
     settings, client = lookup.settings, None
     name = settings.session
     if settings.scheduler:
-        running = [each.name for each in lookup.running() if each.client.address == settings.scheduler]
-        client = SchedulerClient(settings.scheduler, key=tls.key_path(running[0]) if running else None)
+        hosts = [
+            each
+            for each in lookup.running()
+            if each.client.shown_address == plain_address(settings.scheduler)
+        ]
+        running = [host.name for host in hosts]
+        client = hosts[0].client if hosts else SchedulerClient(settings.scheduler)
         try:
             client.about(10)
         except SchedulerError as error:
@@ -151,14 +156,19 @@ def _resume(session: Session, settings: Settings, say: Say) -> tuple[Stored, Sto
     before = session.record
     kept, limits = (before.settings, before.limits) if before else (None, None)
     if before and before.format == 1 and not before.ended and before.scheduler:
-        kept = (
-            Stored(values={"tls": True}, sources={"tls": "its record"}) if before.scheduler.key_url else None
-        )
+        had_key = before.scheduler.key_url
+        kept = Stored(values={"tls": "vault"}, sources={"tls": "its record"}) if had_key else None
+    if kept:  # Only a choice of the user's outlasts the scheduler, never a default that is less safe.
+        kept.values["tls"] = values.tls(kept.values["tls"]) if "tls" in kept.sources else settings.tls
     fresh = remember(settings, (*SCHEDULER_KEYS, *LIMIT_KEYS))
     kept, limits = remember(settings, SCHEDULER_KEYS, kept), remember(settings, LIMIT_KEYS, limits)
     check_directory(limits.values["keep_directory"])
     both = Stored(values=kept.values | limits.values, sources=kept.sources | limits.sources)
     tell_reuse(f"Session {session.name}", fresh, both, say)
+    if "tls" not in kept.sources:
+        with suppress(AmlDaskError):  # Then `pool-up` reads the tag, and refuses if it is there.
+            if names_vault(session.backend.tags()):
+                kept.values["tls"] = both.values["tls"] = "vault"
     session.start_settings = both
     return kept, limits
 
@@ -182,15 +192,23 @@ def _join(session: Session, client: SchedulerClient, settings: Settings, on_top:
         raise AmlDaskError(
             f"Session {session.name} has a scheduler of its own. Leave out --scheduler or --session."
         )
-    if settings.tls == "vault" or client.address.startswith("tls"):
-        raise AmlDaskError("TLS works only within the session that made the key. Leave out --scheduler.")
+    if client.has_key() and not client.key:
+        raise AmlDaskError(
+            f"The scheduler at {client.shown_address} takes only nodes that have its key, which no session "
+            "of yours here has. Use the AMLDASK_HOME and the workspace that it was started with."
+        )
+    if not client.key and settings.tls == "vault" and not on_top:
+        raise AmlDaskError(f"The scheduler at {client.address} has no key. Leave out --scheduler or --tls.")
     if (settings.budget and not on_top) or settings.max_nodes:
         raise AmlDaskError(
             "--budget and --max-nodes need the session's own scheduler. Leave out --scheduler."
         )
-    launch.bind(
-        session, SchedulerRecord(address=client.address, id=client.id, own=False), settings.credential
+    plain = SchedulerRecord(
+        address=client.address, id=client.id, tls="off" if settings.tls == "off" else "storage"
     )
+    hosts = (stored.scheduler for stored in record.read_all() if client.key and stored.scheduler)
+    host = next((own for own in hosts if own.own and own.id == client.id), plain)
+    launch.bind(session, host.model_copy(update={"own": False, "dashboard_port": None}), settings.credential)
 
 
 def _change_limits(session: Session, settings: Settings, say: Say) -> None:
@@ -198,16 +216,11 @@ def _change_limits(session: Session, settings: Settings, say: Say) -> None:
     if session.scheduler_error or not (session.record and (own := session.record.scheduler)):
         raise AmlDaskError(f"Nothing was changed. {session.scheduler_error or 'The scheduler has ended.'}")
     host, port = host_and_port(own.address)
-    fixed = {
-        "host": host,
-        "port": port,
-        "dashboard_port": own.dashboard_port,
-        "tls": "vault" if own.key_url else "storage",
-    }
+    fixed = {"host": host, "port": port, "dashboard_port": own.dashboard_port, "tls": own.tls}
     started = session.record.settings or Stored(created=session.record.created)
     asked = remember(settings, fixed, started.model_copy(update={"values": fixed}))
     for key, value in fixed.items():
-        if asked.values[key] not in (value, "off"):
+        if asked.values[key] != value:
             raise AmlDaskError(
                 f"Session {session.name} is live with {flag(key)} {value}, which cannot change. "
                 "End it with `amldask down`, or start another with --session."

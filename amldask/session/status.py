@@ -30,7 +30,7 @@ def describe(session: Session) -> dict[str, Any]:
     return {
         "session": session.name,
         "owner": session.owner,
-        "scheduler": None if gone else session.client.address,
+        "scheduler": None if gone else session.client.shown_address,
         "scheduler_state": session.scheduler,
         **links(None if gone else session),
         "state": UNKNOWN if session.error else "live" if live else "ended",

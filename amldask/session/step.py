@@ -46,11 +46,12 @@ def step(session: Session, pool: Pool, ceiling: int | None, submitted: list[str]
 
 def submit(session: Session, pool: Pool, spec: JobSpec, jobs: Sequence[Job], submitted: list[str]) -> None:
     """Records the pool and these jobs, then submits them."""
+    key = session.client.read_key()
     counted = {job.name: job for job in (*session.active(pool.name), *jobs)}
     if session.change(Change(pools=[pool], jobs=list(counted.values()), decided=True)).code == "outdated":
         raise Outdated(f"Pool {pool.name} keeps changing size. Try again.")
     submitted += [job.name for job in jobs]
-    session.submit(spec, jobs)
+    session.submit(spec, jobs, key)
 
 
 def _shrink(session: Session, pool: Pool, leaving: list[Job], detail: str, say: Say) -> None:

@@ -13,17 +13,16 @@ import psutil
 
 from amldask.backends.azure.access import on_compute_instance
 from amldask.concurrency import in_parallel, wait_until
-from amldask.control import process, tls
+from amldask.control import process
 from amldask.control.ports import is_this_machine
 from amldask.control.protocol import Change, Drain
 from amldask.errors import AmlDaskError, SchedulerError
 from amldask.jobs import actions
 from amldask.jobs.actions import Outcome
-from amldask.jobs.spec import secret_name
 from amldask.planning.job import ABSENT, Job, Reason
 from amldask.planning.pool import Pool
 from amldask.planning.words import count
-from amldask.session import Say
+from amldask.session import Say, private_files
 from amldask.session.lookup import Lookup
 from amldask.session.session import SHORT, Session, client_of
 from amldask.store import kept, record
@@ -241,7 +240,10 @@ def end_tagged(session: Session) -> tuple[list[Job], Outcome]:
         with suppress(SchedulerError):
             names = [job.name for job in jobs]
             session.client.drain(Drain(jobs=names, reason="user", detail=BY_USER, timeout=10, force=True))
-    return jobs, end_jobs(session, jobs, "user", BY_USER, 0)
+    outcome = end_jobs(session, jobs, "user", BY_USER, 0)
+    if mine and not (session.started_here or session.hosts or outcome.refused):  # Its jobs were all it had.
+        outcome.problems += private_files.delete(session)
+    return jobs, outcome
 
 
 def end_stale(lookup: Lookup, current: Session, say: Say) -> None:
@@ -255,8 +257,8 @@ def end_stale(lookup: Lookup, current: Session, say: Say) -> None:
             raise AmlDaskError(f"Session {session.name} is a submitted job. Choose another --session.")
         if same and session.hosts:
             raise AmlDaskError(
-                f"Session {session.name} is live at {session.client.address}, but was not started from here. "
-                "Choose another --session, or end it with `amldask down`."
+                f"Session {session.name} is live at {session.client.shown_address}, but was not started from "
+                "here. Choose another --session, or end it with `amldask down`."
             )
         with suppress(Busy), ExitStack() as held:
             if not same:
@@ -314,28 +316,19 @@ def undo_start(session: Session, before: Record | None) -> str:
     return outcome.complaint()
 
 
-def delete_keys(session: Session) -> list[str]:
-    """For a session whose scheduler has stopped. Returns what could not be deleted."""
-    bound = [job for job in session.jobs.values() if job.live or not session.record]
-    schedulers = {(job.scheduler or "", job.scheduler_id) for job in bound}
-    if session.record and (own := session.record.scheduler) and own.own and not session.record.ended:
-        schedulers.add((own.address, own.id))
-    schedulers |= {("tls", job.scheduler_id) for job in session.jobs.values() if job.script}
-    problems = []
-    for address, scheduler_id in schedulers:
-        if address.startswith("tls") and scheduler_id:
-            try:
-                session.backend.delete_secret(secret_name(scheduler_id))
-            except AmlDaskError as error:
-                problems.append(str(error))
-    if session.record:
-        with suppress(OSError):
-            tls.key_path(session.name).unlink()
-    return problems
+def close_finished(sessions: Collection[Session]) -> None:
+    """Of these observed sessions, closes each standalone one that nobody waited for. It may fail."""
+    for session in sessions:
+        is_open = session.record and not session.record.ended
+        if is_open and session.standalone and not (session.live or session.error):
+            with suppress(Busy), session.lock(0):
+                session.reload()
+                if session.standalone and not session.live:
+                    close(session, Outcome())
 
 
 def close(session: Session, outcome: Outcome) -> None:
-    outcome.problems += delete_keys(session)
+    outcome.problems += private_files.delete(session)
     if session.record and not session.process:
         kept.remove(session.name)
     if not outcome.problems and not session.live and not session.error:

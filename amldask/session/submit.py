@@ -16,6 +16,7 @@ from pathlib import Path
 
 from amldask.backends.azure import results
 from amldask.backends.azure.backend import AzureBackend
+from amldask.backends.azure.vault import names_vault
 from amldask.backends.base import BUILD_LOG, Compute
 from amldask.checks import ceilings
 from amldask.control import tls
@@ -34,13 +35,14 @@ from amldask.session import LOCAL_NOTICE, Say, copying, download, logs, standalo
 from amldask.session.lookup import Lookup
 from amldask.session.session import SHORT, Session
 from amldask.session.sizing import Sizing
+from amldask.settings.tags import ceilings_of
 from amldask.store import record
 
 MARKS = re.compile(f"{re.escape(STDOUT_MARK)}|{re.escape(STDERR_MARK)}")
 #: Seconds for which a job is followed while Azure does not answer.
 SILENCE = 600.0
 #: What a job that is submitted again has of the first.
-RESUBMITTED = ("session", "owner", "pool", "nodes", "script", "scheduler_id", "price", "deadline")
+RESUBMITTED = ("session", "owner", "pool", "nodes", "script", "scheduler_id", "private", "price", "deadline")
 
 
 class Submission:
@@ -57,6 +59,7 @@ class Submission:
         self.name: str | None = None
         #: Its description, once it is uploaded.
         self.spec: JobSpec | None = None
+        self.key: str | None = None
 
     @property
     def job(self) -> Job:
@@ -67,7 +70,10 @@ class Submission:
         session, backend = self.session, self.session.backend
         self._make_way()
         with session.lock():
-            team = ceilings.read(backend)
+            tags = backend.tags()
+            team = ceilings_of(tags)
+            if names_vault(tags) and not self.settings.given("tls"):
+                self.settings = self.settings.model_copy(update={"tls": "vault"})
             with ceilings.lock(team):
                 nodes = self.settings.nodes
                 self.settings = ceilings.enforce(team, self.settings, backend, session.name, nodes)
@@ -75,19 +81,21 @@ class Submission:
                 spec = self._uploaded(self._describe(sizing))
                 job = Job(session=session.name, owner=session.owner, pool=spec.pool, nodes=nodes)
                 job.script, job.scheduler_id = self.snapshot.script["path"], spec.scheduler_id
+                job.private = spec.private
                 job.price, job.deadline = sizing.compute.price, spec.lifetime and time.time() + spec.lifetime
                 spec = self._with_results_mount(spec, job, sizing.compute, will_follow)
                 self._record(job)
-            if spec.scheduler_id:
+            self.key = tls.new_key(spec.scheduler_id) if spec.scheduler_id else None
+            if spec.tls == "vault":
                 spec = replace(
-                    spec, key_url=backend.put_secret(secret_name(spec.scheduler_id), tls.new_key())
+                    spec, key_url=backend.put_secret(secret_name(str(spec.scheduler_id)), str(self.key))
                 )
             self.say(f"Job {job.name} of session {session.name}: {sizing.offer(nodes, job.deadline)}")
             self._submit(spec, job)
 
     def _submit(self, spec: JobSpec, job: Job) -> None:
         self.spec = spec
-        self.session.submit(spec, [job])
+        self.session.submit(spec, [job], self.key)
         if job.link:
             self.say(f"In the studio: {job.link}")
 
@@ -123,8 +131,10 @@ class Submission:
         sizing = Sizing(settings, compute, self.local, standalone=True)
         for warning in list(sizing.warnings(None, 0, settings.tls == "vault")):
             self.say(f"Warning: {warning}")
-        if self.local or settings.tls != "vault":
-            self.say(LOCAL_NOTICE if self.local else standalone.UNENCRYPTED)
+        if self.local:
+            self.say(LOCAL_NOTICE)
+        if settings.tls == "off":
+            self.say(standalone.UNENCRYPTED)
         return sizing
 
     def _describe(self, sizing: Sizing) -> JobSpec:
@@ -132,7 +142,7 @@ class Submission:
         settings = sizing.for_nodes(session.owner)
         spec = standalone.described(settings, session.name, self.snapshot, sizing.gpu, self.say)
         spec = replace(spec, shared_memory=compute.shared_memory, identities=[*compute.identities], code=".")
-        spec = replace(spec, scheduler_id=f"Scheduler-{uuid.uuid4()}" if settings.tls == "vault" else None)
+        spec = replace(spec, scheduler_id=None if settings.tls == "off" else f"Scheduler-{uuid.uuid4()}")
         spec = replace(spec, managed_identity=spec.serverless and compute.has_identity and not self.local)
         if self.local:
             spec = replace(spec, share=sizing.share, directory=os.getcwd())

@@ -58,7 +58,7 @@ def take_back(
             own = [job for job in session.jobs.values() if job.is_in(pool.name) and not is_added(job)]
             lost = sum(job.nodes for job in lost_jobs(own)) if before.replace else 0
             nodes = max(nodes, min(nodes + lost, before.target.minimum))
-        if was_adaptive and not pool.ended:
+        if (was_adaptive or (before.waking and not before.ended)) and not pool.ended:
             return before
         if before.asleep and not (nodes or before.ended or pool.ended):
             return before

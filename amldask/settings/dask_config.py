@@ -16,10 +16,8 @@ import yaml
 from amldask.errors import AmlDaskError
 from amldask.node.bootstrap import SWITCHED_OFF
 from amldask.settings import files
+from amldask.settings.sensitive import SECRET_LIKE
 
-SECRET_LIKE = re.compile(
-    r"(?i)secret|passw|token(?!ize)|credential|(^|[-_.])(key|sas|pat|cert|pwd)($|[-_.])|conn.*str|apikey"
-)
 #: Other sections belong to other tools, which keep their credentials there.
 SECTIONS = ("distributed", "array", "dataframe", "optimization", "tokenize", "admin", "logging")
 #: These describe this machine, or are set for each session.

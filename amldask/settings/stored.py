@@ -10,8 +10,10 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_jsonable_python
 
+from amldask.errors import never_show
 from amldask.settings.layers import ADDITIVE
 from amldask.settings.model import SIZE_KEYS, Settings
+from amldask.settings.sensitive import is_secret
 
 
 class Document(BaseModel):
@@ -28,6 +30,11 @@ class Stored(Document):
     #: What each amldask.yaml said of these keys when a command last read it.
     files: dict[str, dict[str, Any]] = {}
     created: float = Field(default_factory=time.time)
+
+    def model_post_init(self, context: Any) -> None:
+        for name, value in (self.values.get("env") or {}).items():
+            if is_secret(name, value):
+                never_show(name, value)
 
     def over(self, settings: Settings) -> Settings:
         """The settings, with these values in place of theirs."""

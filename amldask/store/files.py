@@ -37,6 +37,22 @@ def session_folder(session: str) -> Path:
     return home() / "sessions" / file_name(session)
 
 
+def private_folder(session: str) -> Path:
+    """For keys: beside the record, unless that is on the share that every ComputeInstance mounts."""
+    folder = session_folder(session)
+    return runtime_folder() / "sessions" / folder.name if _is_shared(folder) else folder
+
+
+def rendered_folder() -> Path:
+    """For the private files of rendered jobs that belong to no live session."""
+    return (runtime_folder() if _is_shared(home()) else home()) / "rendered"
+
+
+def _is_shared(folder: Path) -> bool:
+    paths = (folder, folder.resolve())
+    return any("cloudfiles" in path.parts or path.is_relative_to("/mnt/batch/tasks/shared") for path in paths)
+
+
 def runtime_folder() -> Path:
     """Locks and local jobs. It is apart from `home()`, so that deleting that loses no running job."""
     user = os.getuid() if hasattr(os, "getuid") else None  # On Windows the folder above is the user's own.
@@ -52,13 +68,13 @@ def runtime_folder() -> Path:
     return folder
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str | bytes) -> None:
     """Only the user can read the file, and a reader sees the old text or the new."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=".writing-")
     try:
-        with os.fdopen(handle, "w", encoding="utf-8") as file:
-            file.write(text)
+        with os.fdopen(handle, "wb") as file:
+            file.write(text.encode() if isinstance(text, str) else text)
         os.replace(temporary, path)
     finally:
         Path(temporary).unlink(missing_ok=True)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from amldask.errors import AmlDaskError
 from amldask.planning.job import Job, State, merged
@@ -22,7 +22,7 @@ from amldask.planning.pool import Pool
 from amldask.settings import Workspace
 from amldask.settings.model import LIMIT_KEYS
 from amldask.settings.stored import Document, Stored
-from amldask.settings.values import Budget
+from amldask.settings.values import Budget, Tls
 from amldask.store import files, usage
 
 FORMAT = 2
@@ -54,6 +54,16 @@ class SchedulerRecord(Document):
     own: bool = True
     dashboard_port: int | None = None
     key_url: str | None = None
+    #: How its jobs get their key and their private file.
+    tls: Tls = "off"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_tls(cls, stored: Any) -> Any:
+        """A record that does not say is from when the vault was the only way."""
+        if isinstance(stored, dict) and str(stored.get("address")).startswith("tls"):
+            return {"tls": "vault", **stored}
+        return stored
 
 
 class RunRecord(Document):

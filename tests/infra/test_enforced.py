@@ -11,7 +11,7 @@ import yaml
 
 from tests.infra.lab import Lab
 from tests.standin.server import WORKSPACE_ID
-from tests.support import BIN, until
+from tests.support import BIN, command_of, until
 
 # The outsider sits in the instance's own subnet.
 LOGIN, OUTSIDER, NODES = "10.77.1.4", "10.77.1.5", ["10.77.2.4", "10.77.3.4"]
@@ -69,10 +69,10 @@ def test_a_cluster_works_within_the_rules_needs_each_of_them_and_is_closed_to_ou
         [f"daskRules('{WORKSPACE_ID}', json('{json.dumps(MACHINES)}'), defaultPorts(), defaultPriority())"]
     )
     scheduler = f"tcp://{LOGIN}:8786"
+    lab.run(LOGIN, BIN / "amldask", "scheduler-up", "--backend", "local", "--host", LOGIN)
     job = yaml.safe_load(
         cli("render", "--scheduler", scheduler, "--pool", "cpu", "--nodes", 2, "--nworkers", 2).stdout
     )
-    lab.run(LOGIN, BIN / "amldask", "scheduler-up", "--backend", "local", "--host", LOGIN)
     user = lab.start(LOGIN, sys.executable, "-c", USER, scheduler, stdin=subprocess.PIPE)
     asked = []
 
@@ -89,7 +89,7 @@ def test_a_cluster_works_within_the_rules_needs_each_of_them_and_is_closed_to_ou
         for rank, node in enumerate(NODES):
             variables = {"RANK": str(rank), "AZUREML_RUN_ID": "job", "PATH": f"{BIN}:{os.environ['PATH']}"}
             lab.start(
-                node, "bash", "-c", job["command"], env=os.environ | job["environment_variables"] | variables
+                node, "bash", "-c", command_of(job), env=os.environ | job["environment_variables"] | variables
             )
         return ask("workers")
 

@@ -6,7 +6,7 @@ import io
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -135,6 +135,12 @@ class AzureBackend:
     def upload_code(self, folder: Path) -> str:
         return storage.upload_code(self.access, folder)
 
+    def store_private_file(self, name: str, content: bytes) -> str:
+        return storage.store_private_file(self.access, name, content)
+
+    def delete_private_files(self, prefixes: Collection[str], rendered: Collection[str]) -> None:
+        storage.delete_private_files(self.access, prefixes, rendered)
+
     def put_secret(self, name: str, value: str) -> str:
         return vault.put_secret(self.access, name, value)
 
@@ -159,4 +165,5 @@ def _job(job: Any) -> Job:
         created and created.timestamp(),
     )
     found.link = job.studio_url
+    found.private_file = str(getattr((getattr(job, "inputs", None) or {}).get("private_file"), "path", ""))
     return found

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent import futures
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from amldask.backends.azure.access import Access, Cloud, explained
+from amldask.backends.base import RENDERED_FILE
 from amldask.concurrency import in_thread
 from amldask.errors import Late
 from amldask.node.messages import Shared
@@ -17,6 +18,8 @@ from amldask.node.messages import Shared
 DATASTORE, FOLDER = "workspaceblobstore", "amldask"
 BLOCK = 4 * 2**20
 CODE_TIMEOUT = 600.0
+#: Anyone may have made a job that looks like ours, so no other input is ever deleted.
+UPLOADED_BY_AZ = re.compile(rf"/datastores/{DATASTORE}/paths/(LocalUpload/\w+/{re.escape(RENDERED_FILE)})$")
 
 
 def shared(access: Access, owner: str) -> Shared:
@@ -65,6 +68,27 @@ def upload(access: Access, name: str, file: Path, progress: Callable[[int], None
     return _uri(name)
 
 
+def store_private_file(access: Access, name: str, content: bytes) -> str:
+    with explained(f"store the job's private file in the datastore {DATASTORE}"):
+        blob = _blob(access, name)
+        if not blob.exists():
+            blob.upload_blob(content, overwrite=True)
+    return _uri(name)
+
+
+def delete_private_files(access: Access, prefixes: Collection[str], rendered: Collection[str]) -> None:
+    from azure.core.exceptions import ResourceNotFoundError
+
+    with explained(f"delete the session's private files from the datastore {DATASTORE}"):
+        client = _container(access)
+        names = [found[1] for found in map(UPLOADED_BY_AZ.search, rendered) if found]
+        for prefix in prefixes:
+            names += [blob.name for blob in client.list_blobs(f"{FOLDER}/{prefix}")]
+        for name in names:
+            with suppress(ResourceNotFoundError):
+                client.delete_blob(name)
+
+
 def upload_code(access: Access, folder: Path) -> str:
     """Apart from the job, so that an upload which is given up can submit nothing later."""
     with explained("upload the job's code"):
@@ -83,13 +107,16 @@ def _uri(name: str) -> str:
 
 
 def _blob(access: Access, name: str) -> Any:
+    return _container(access).get_blob_client(f"{FOLDER}/{name}")
+
+
+def _container(access: Access) -> Any:
     """Signed in as the SDK's own uploads are."""
     datastores = access.ml.datastores
     from azure.ai.ml._artifacts._artifact_utilities import get_datastore_info
 
     store = get_datastore_info(datastores, DATASTORE)
-    client = container(access, store["account_url"], store["container_name"], store["credential"])
-    return client.get_blob_client(f"{FOLDER}/{name}")
+    return container(access, store["account_url"], store["container_name"], store["credential"])
 
 
 def container(access: Access, account_url: str, name: str, credential: Any) -> Any:

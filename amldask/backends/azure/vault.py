@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
@@ -14,6 +15,11 @@ from amldask.errors import AmlDaskError, BackendError
 VAULT_TAG = "amldask-keys-vault"
 #: Landing zones deny a secret that is valid for more than 90 days.
 VALIDITY = timedelta(days=89)
+
+
+def names_vault(tags: Mapping[str, str]) -> bool:
+    """Whether a workspace with these tags has keys go through a vault, unless told otherwise."""
+    return any(key.lower() == VAULT_TAG and value for key, value in tags.items())
 
 
 def keys_vault_id(workspace: Json) -> str:

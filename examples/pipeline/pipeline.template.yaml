@@ -1,4 +1,4 @@
-# Two steps, each a Dask cluster of its own. Run ./render.sh, then `az ml job create -f pipeline.yaml`.
+# Two steps, each a Dask cluster of its own. ./render.sh makes pipeline.yaml of this, for `az ml job create -f`.
 $schema: https://azuremlschemas.azureedge.net/latest/pipelineJob.schema.json
 type: pipeline
 experiment_name: amldask
@@ -11,6 +11,8 @@ jobs:
     type: command
     component: ./simulate.yaml
     limits: {timeout: 3720}
+    inputs:
+      private_file: of simulate
     outputs:
       readings: {type: uri_folder, mode: rw_mount}
   summarise:
@@ -18,6 +20,7 @@ jobs:
     component: ./summarise.yaml
     limits: {timeout: 3720}
     inputs:
+      private_file: of summarise
       readings: ${{parent.jobs.simulate.outputs.readings}}
     outputs:
       summary: ${{parent.outputs.summary}}
