@@ -3,7 +3,7 @@
 Each node speaks the launcher's protocol. Each worker registers with a real worker's details, listens on
 its two ports, keeps its stream open and sends heartbeats. None runs a task.
 
-    python -m benchmarks.fleet ADDRESS SCHEDULER_ID SESSION POOL PROCESSES JOB:NODES ...
+    python -m benchmarks.fleet KEY ADDRESS SCHEDULER_ID SESSION POOL PROCESSES JOB:NODES ...
 """
 
 import asyncio
@@ -11,11 +11,19 @@ import resource
 import sys
 import time
 from contextlib import suppress
+from functools import cache
 
 from distributed import Scheduler, Worker
 from distributed.comm import connect
 from distributed.core import rpc
 from distributed.versions import get_versions
+
+from amldask.node.key import security
+
+
+@cache
+def keyed():
+    return security(sys.argv[1]).get_connection_args("worker")
 
 
 async def real_metrics():
@@ -27,10 +35,10 @@ async def real_metrics():
 
 
 async def worker(address, host, index, details, joined):
-    places = [f"tcp://{host}:{30000 + 2 * index + offset}" for offset in (0, 1)]
+    places = [f"tls://{host}:{30000 + 2 * index + offset}" for offset in (0, 1)]
     for offset in (0, 1):
         await asyncio.start_server(lambda _, writer: writer.close(), host, 30000 + 2 * index + offset)
-    comm = await connect(address, timeout=600)
+    comm = await connect(address, timeout=600, **keyed())
     own = {
         "address": places[0],
         "nanny": places[1],
@@ -47,7 +55,7 @@ async def worker(address, host, index, details, joined):
                 await comm.read()
 
     listening = asyncio.ensure_future(listen())
-    async with rpc(address, timeout=600) as scheduler:
+    async with rpc(address, connection_args=keyed(), timeout=600) as scheduler:
         try:
             while not listening.done() and reply["status"] == "OK":
                 await asyncio.sleep(reply["heartbeat-interval"])
@@ -72,7 +80,7 @@ async def node(address, about, details, number, job, rank, nodes):
         "processes": processes,
     }
     details = details | {"extra": {"amldask": origin}}
-    async with rpc(address, timeout=600) as scheduler:
+    async with rpc(address, connection_args=keyed(), timeout=600) as scheduler:
         assert not await scheduler.amldask_join(job=job, rank=rank, about=about | {"nodes": nodes})
         workers = [
             asyncio.ensure_future(worker(address, f"127.0.1.{number}", i, details, joined))
@@ -124,4 +132,4 @@ async def main(address, scheduler_id, session, pool, processes, *jobs):
 if __name__ == "__main__":
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))
-    asyncio.run(main(*sys.argv[1:]))
+    asyncio.run(main(*sys.argv[2:]))

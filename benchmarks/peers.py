@@ -15,7 +15,7 @@ import yaml
 from amldask.control.client import SchedulerClient
 from amldask.settings.model import login_name
 from benchmarks.setting import PEERS, private_machine
-from tests.support import BIN, Cli, plain_scheduler, until
+from tests.support import BIN, Cli, command_of, plain_scheduler, until
 
 DRIVER = Path(__file__).with_name("driver.py")
 amldask = Cli()
@@ -47,7 +47,7 @@ def timed(*command):
 
 
 def pool_up(rounds):
-    with private_machine(azure=True):
+    with private_machine(azure=True) as azure:
         address = amldask.json("scheduler-up")["scheduler"]
 
         def ours():
@@ -58,6 +58,7 @@ def pool_up(rounds):
             return timed(PEERS / "dask-up", "-p", "big", "-s", address, "-N", 2)
 
         yield Row("`pool-up --no-wait`", "amlhpc `dask-up`", *in_turn(rounds, ours, theirs), 1.0)
+        assert len(azure.seen("PUT", "/private/")) == 1
 
 
 def down(rounds):
@@ -100,7 +101,7 @@ def node(ours, processes):
         if ours:
             shape = ["--nworkers", processes, "--nthreads", 1] if processes else []
             job = yaml.safe_load(amldask("render", "--scheduler", address, *shape).stdout)
-            command = ["sh", "-c", job["command"]]
+            command = ["sh", "-c", command_of(job)]
             variables = job["environment_variables"] | {"AMLDASK_NODE_PYTHON": str(PEERS / "python")}
         else:
             shape = ["--nworkers", str(processes or 1), "--nthreads", "1" if processes else "0"]

@@ -12,6 +12,7 @@ import sys
 import time
 
 from amldask import connect
+from amldask.control.tls import key_path
 from benchmarks import setting
 from tests.support import ROOT, Cli, scheduler_process, until
 
@@ -90,7 +91,14 @@ def measure(nodes):
         until(lambda: len(azure.jobs) == nodes)
         before, began = cpu(), time.perf_counter()
         names = [client.scheduler.address, client.scheduler_info()["id"], "s", "big", str(PROCESSES)]
-        fleet = [sys.executable, "-m", "benchmarks.fleet", *names, *(f"{job}:1" for job in azure.jobs)]
+        fleet = [
+            sys.executable,
+            "-m",
+            "benchmarks.fleet",
+            key_path("s"),
+            *names,
+            *(f"{job}:1" for job in azure.jobs),
+        ]
         subprocess.Popen(fleet, cwd=ROOT, stderr=subprocess.DEVNULL)
         output, errors = waiting.communicate()
         assert waiting.returncode == 0 and json.loads(output)["workers"] == workers, errors

@@ -14,7 +14,7 @@ import yaml
 
 from benchmarks import setting
 from benchmarks.peers import amldask, in_turn
-from tests.support import BIN, free_port, write
+from tests.support import BIN, command_of, free_port, write
 
 SCRIPT = """
     from distributed import Client
@@ -59,7 +59,7 @@ def main(rounds=11):
         job = yaml.safe_load(Path("job.yaml").read_text())
         sides = in_turn(
             int(rounds),
-            lambda: first_result(job["command"], job["environment_variables"]),
+            lambda: first_result(command_of(job), job["environment_variables"]),
             lambda: first_result(PLAIN, {}),
         )
     for name, times in zip(("amldask", "a shell"), sides, strict=True):

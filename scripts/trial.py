@@ -84,7 +84,7 @@ class Trial:
 
     def with_nodes(self):
         checks = [
-            self.variables,
+            self.private_file,
             self.network,
             self.identity,
             self.shared_memory,
@@ -151,8 +151,8 @@ class Trial:
     def worker_on(self, rank):
         return next(worker for worker, node in self.nodes.items() if node["rank"] == rank)
 
-    def variables(self):
-        """A job takes a variable of over 10 kB"""
+    def private_file(self):
+        """Nodes download the job's private file"""
         return min(self.seen("launcher")) > 10_000, f"{min(self.seen('launcher'))} bytes"
 
     def network(self):

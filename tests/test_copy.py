@@ -32,7 +32,8 @@ print(json.dumps({"archive": archive, "said": " ".join(said), "summary": content
 BOOT = """
 import sys; sys.path[:] = filter(None, sys.path)
 import base64, io, json, os, subprocess, zipfile
-exec(zipfile.ZipFile(io.BytesIO(base64.b64decode(os.environ["LAUNCHER"]))).read("__main__.py"), {"__name__": "test"})
+launcher = zipfile.ZipFile(io.BytesIO(base64.b64decode(os.environ["LAUNCHER"])))
+exec(launcher.read("__main__.py"), {"__name__": "test"})
 archive = sys.modules["amldask_node.archive"]
 if archive.VARIABLE not in os.environ:
     archive.enter(json.loads(os.environ["ARCHIVE"]), os.environ["DISK"], os.environ["GIVEN"].split())

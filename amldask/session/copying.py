@@ -53,8 +53,7 @@ def tell_exceptions(contents: Contents, say: Say) -> None:
     if own.activation.withheld:
         say(
             f"Warning: activation sets {', '.join(own.activation.withheld)}. Nodes do not get what looks "
-            "like a secret, since others can read the copy. Have tasks read it from Key Vault or, if it is "
-            "no secret, give it with --env."
+            "like a secret, since others can read the copy. Give it with --env."
         )
     added = [path for walk in own.walks for path in walk.added]
     if added:
