@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from tests.standin import resources
+from tests.standin import resources, storage
 from tests.standin.resources import GROUP_PATH, ML, children, provider
 from tests.standin.server import WORKSPACE, WORKSPACE_ID, Refusal, route, setup
 
@@ -37,6 +37,22 @@ def serve(azure, workspace_id):
     azure.workspace["properties"] = resources.get(azure, workspace_id)["properties"]
     azure.identity_datastore = azure.workspace["properties"].get("systemDatastoresAuthMode") == "identity"
     azure.computes = {each["name"]: each for each in children(azure, workspace_id, "computes")}
+
+
+@route("GET", f"({DEPLOYED})/datastores/({storage.DATASTORE})")
+def default_datastore(azure, request, workspace_id, name):
+    """Every deployed workspace has one, served or not. They share the stand-in's one container."""
+    found = storage.datastore(azure, request, name)
+    by_identity = (
+        resources.get(azure, workspace_id)["properties"].get("systemDatastoresAuthMode") == "identity"
+    )
+    found["properties"]["credentials"] = {"credentialsType": "None" if by_identity else "AccountKey"}
+    return found
+
+
+@route("POST", f"{DEPLOYED}/datastores/{storage.DATASTORE}/listSecrets")
+def default_datastore_secrets(azure, request):
+    return storage.secrets(azure, request)
 
 
 @route("GET", JOBS)

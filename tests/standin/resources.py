@@ -30,7 +30,15 @@ ROLES = {
         "actions": [f"Microsoft.ContainerRegistry/registries/{a}" for a in ("pull/read", "push/write")]
     },
     "contributor": {"actions": ["*"], "notActions": ["Microsoft.Authorization/*/Write"]},
-    "dataScientist": {"actions": [f"{ML}/read", f"{ML}/*/read", f"{ML}/*/write", f"{ML}/*/action"]},
+    "dataScientist": {
+        "actions": [f"{ML}/read", *(f"{ML}/*/{verb}" for verb in ("read", "write", "delete", "action"))],
+        "notActions": [
+            f"{ML}/computes/write",
+            f"{ML}/computes/delete",
+            f"{ML}/computes/listKeys/action",
+            f"{ML}/listKeys/action",
+        ],
+    },
     "keyVaultSecretsOfficer": {"actions": [], "dataActions": [f"{SECRETS}/*"]},
     "keyVaultSecretsUser": {"actions": [], "dataActions": [f"{SECRETS}/getSecret/action"]},
     "reader": {"actions": ["*/read"]},

@@ -9,7 +9,7 @@ import threading
 import time
 from contextlib import suppress
 
-from tests.standin import artifacts
+from tests.standin import artifacts, storage
 from tests.standin.images import BuildFailed, image_for, node_python
 from tests.standin.mounts import MountRefused, Mounts
 from tests.standin.nodes import start_node
@@ -52,6 +52,18 @@ class Job:
         assigned = self.azure.workspace.get("identity", {}).get("userAssignedIdentities") if managed else None
         fields = {"vmSize": size.upper(), "scaleSettings": {"maxNodeCount": 1000}}
         return {"properties": {"properties": fields}, "identity": {"userAssignedIdentities": assigned}}
+
+    @property
+    def data_principal(self):
+        """Whom its nodes use identity-based storage as: the submitter, their default identity, or None."""
+        if (self.definition.get("identity") or {}).get("identityType") == "UserIdentity":
+            return storage.principal_of(self.azure, self.creator)
+        identity = self.compute.get("identity") or {}
+        if "SystemAssigned" in identity.get("type", ""):
+            return identity.get("principalId", f"{self.cluster}-identity")
+        for assigned in (identity.get("userAssignedIdentities") or {}).values():
+            return assigned.get("principalId") or assigned.get("clientId")
+        return None
 
     @property
     def size(self):
@@ -118,7 +130,7 @@ class Job:
             self.status, self.ended = outcome, time.time()
 
     def _attempt(self, idle):
-        if self.error or (error := self._unschedulable()):
+        if self.error or (error := self._unschedulable() or storage.nodes_refusal(self)):
             self.error = self.error or error
             return "Failed"
         self._set("Preparing")

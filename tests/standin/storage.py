@@ -1,5 +1,6 @@
 """The workspace's storage account, its datastores and code versions: what the SDK uploads to at submit."""
 
+import fnmatch
 import re
 from email.utils import formatdate
 from pathlib import Path
@@ -7,7 +8,7 @@ from urllib.parse import unquote
 from xml.sax.saxutils import escape
 
 from tests.standin import resources
-from tests.standin.server import GROUP, SUBSCRIPTION, WORKSPACE, WORKSPACE_ID, Refusal, route, setup
+from tests.standin.server import GROUP, GROUP_ID, SUBSCRIPTION, WORKSPACE, WORKSPACE_ID, Refusal, route, setup
 
 DATASTORE, SIGNATURE = "workspaceblobstore", "stand-in-signature"
 SHARE = "workspaceworkingdirectory"
@@ -16,6 +17,25 @@ CODES = WORKSPACE_ID + "/codes/([^/]+)/versions"
 BLOB = r"/account(?:\.blob\.storage\.test)?/([\w-]+/.+)"
 CONTAINER = r"/account(?:\.blob\.storage\.test)?/([\w-]+)/?"
 WRITTEN = {"ETag": '"0x1"', "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}
+ACCOUNT_ID = f"{GROUP_ID}/providers/Microsoft.Storage/storageAccounts/stscience"
+BLOB_ACTIONS = "Microsoft.Storage/storageAccounts/blobServices/containers/blobs"
+FILE_READ = "Microsoft.Storage/storageAccounts/fileServices/fileshares/files/read"
+#: By method, the data action that a role must have, and the letter that a signature must.
+NEEDS = {"HEAD": ("read", "r"), "GET": ("read", "r"), "PUT": ("write", "w"), "DELETE": ("delete", "d")}
+#: What Azure says with each 403.
+REFUSALS = {
+    "AuthorizationFailure": "This request is not authorized to perform this operation.",
+    "KeyBasedAuthenticationNotPermitted": (
+        "Key based authentication is not permitted on this storage account."
+    ),
+    "AuthorizationPermissionMismatch": (
+        "This request is not authorized to perform this operation using this permission."
+    ),
+    "AuthenticationFailed": (
+        "Server failed to authenticate the request. Make sure the value of Authorization header is formed "
+        "correctly including the signature."
+    ),
+}
 
 
 @setup
@@ -30,7 +50,73 @@ def storage(azure):
     azure.data_assets = {}
     #: When true the datastore hands out no signature, and takes the caller's token.
     azure.identity_datastore = False
+    #: A key of REFUSALS, with which storage answers every request that Azure could refuse so.
+    azure.storage_refuses = None
+    #: The permissions of the signatures that datastores hand out.
+    azure.signature_permissions = "racwdl"
     azure.codes, azure.blob_metadata, azure.blocks = {}, {}, {}
+
+
+def add_account(azure, **properties):
+    """Gives the workspace a storage account. From then on, a token needs a role on it, as a node does."""
+    azure.workspace["properties"]["storageAccount"] = ACCOUNT_ID
+    return resources.put(azure, ACCOUNT_ID, {"properties": properties})
+
+
+def principal_of(azure, client):
+    """The object ID behind a client id. `NAME-identity` is a compute's own."""
+    compute = azure.computes.get(client.removesuffix("-identity")) or {}
+    own = (compute.get("identity") or {}).get("principalId")
+    for holder in (azure.workspace, *azure.computes.values()):
+        for identity in ((holder.get("identity") or {}).get("userAssignedIdentities") or {}).values():
+            if identity.get("clientId") == client:
+                return identity.get("principalId", client)
+    return own or client
+
+
+def has_role(azure, principal, container, action):
+    """True too where the workspace has no storage account, since the stand-in then knows no roles."""
+    account_id = azure.workspace["properties"].get("storageAccount")
+    if not account_id:
+        return True
+    place = f"{account_id}/blobServices/default/containers/{container}/".lower()
+    return any(
+        who == principal
+        and place.startswith(f"{scope}/".lower())
+        and any(fnmatch.fnmatch(action, pattern) for pattern in resources.ROLES[role].get("dataActions", []))
+        for scope, who, role, _ in resources.assignments(azure)
+    )
+
+
+def goes_by_identity(azure, name):
+    credentials = azure.other_datastores.get(name, {}).get("credentials")
+    if credentials:
+        return credentials["credentialsType"] == "None"
+    return azure.identity_datastore and name != SHARE
+
+
+def nodes_refusal(job):
+    """The error of a job whose nodes cannot use an identity-based input or output, or None."""
+    azure = job.azure
+    uris = [given["uri"] for given in (job.definition.get("inputs") or {}).values() if "uri" in given]
+    for given in (job.definition.get("outputs") or {}).values():
+        uris.append(given.get("uri") or f"azureml://datastores/{DATASTORE}/paths/{job.name}")
+    for uri in uris:
+        name = datastore_of(azure, uri)
+        if not name or not goes_by_identity(azure, name):
+            continue
+        if job.data_principal is None:
+            return (
+                f"NoIdentityOnCompute: Identity of the specified managed compute "
+                f"{job.cluster or 'serverless'} is not found. Please assign an identity to the compute."
+            )
+        action = FILE_READ if name == SHARE else f"{BLOB_ACTIONS}/read"
+        if not has_role(azure, job.data_principal, name, action):
+            return (
+                "Error Code: ScriptExecution.StreamAccess.PermissionDenied. Permission denied when trying "
+                f"to access the stream {uri}. {REFUSALS['AuthorizationPermissionMismatch']}"
+            )
+    return None
 
 
 def share_folder():
@@ -112,12 +198,13 @@ def file_datastore(azure, request, name):
     fields = {"datastoreType": "AzureFile", "accountName": "account", "isDefault": False}
     fields |= {"fileShareName": "code-391ff5ac-6576-460f-ba4d-7e03433c68b6", "protocol": "https"}
     fields |= {"endpoint": "storage.test", "credentials": {"credentialsType": "AccountKey"}}
+    fields |= azure.other_datastores.get(name, {})
     return {"id": f"{WORKSPACE_ID}/datastores/{name}", "name": name, "properties": fields}
 
 
 @route("POST", f"{WORKSPACE_ID}/datastores/{DATASTORE}/listSecrets")
 def secrets(azure, request):
-    return {"secretsType": "Sas", "sasToken": SAS}
+    return {"secretsType": "Sas", "sasToken": f"sp={azure.signature_permissions}&{SAS}"}
 
 
 @route("GET", WORKSPACE_ID + "/data/([^/]+)")
@@ -174,9 +261,40 @@ def refusal(status, code):
     return Refusal(status, code, code, {"x-ms-error-code": code})
 
 
+def forbidden(request, code):
+    """As Blob storage words it. The answer to a HEAD loses the body, so only the header has the code."""
+    detail = ""
+    if code == "AuthenticationFailed":
+        said = f"Signature {request.query.get('sig')} not valid in the specified time frame"
+        detail = f"<AuthenticationErrorDetail>{said}</AuthenticationErrorDetail>"
+    message = f"{REFUSALS[code]}\nRequestId:1f0e5b3c-701e-0023-1c4a-000000000000\nTime:2026-01-01T00:00:00Z"
+    fields = f"<Code>{code}</Code><Message>{message}</Message>{detail}"
+    body = f'<?xml version="1.0" encoding="utf-8"?><Error>{fields}</Error>'.encode()
+    refused = refusal(403, code)
+    refused.reply = 403, body, {"x-ms-error-code": code, "Content-Type": "application/xml"}
+    return refused
+
+
+def check_access(azure, request, container):
+    signed = request.query.get("sig") == SIGNATURE
+    caller = azure.caller(request)
+    if azure.storage_refuses and (signed or azure.storage_refuses != "KeyBasedAuthenticationNotPermitted"):
+        raise forbidden(request, azure.storage_refuses)
+    if not signed and not caller:
+        raise forbidden(request, "AuthenticationFailed")
+    verb, letter = NEEDS[request.method]
+    if request.query.get("comp") == "list":
+        letter = "l"
+    if signed:
+        allowed = letter in request.query.get("sp", letter)
+    else:
+        allowed = has_role(azure, principal_of(azure, caller), container, f"{BLOB_ACTIONS}/{verb}")
+    if not allowed:
+        raise forbidden(request, "AuthorizationPermissionMismatch")
+
+
 def blob(azure, request, name):
-    if request.query.get("sig") != SIGNATURE and not azure.caller(request):
-        raise refusal(403, "AuthenticationFailed")
+    check_access(azure, request, name.partition("/")[0])
     if ".." in name.split("/"):
         raise refusal(400, "InvalidUri")
     container = name.partition("/")[0]

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from amldask.backends.azure.refusals import cause_of_refusal
+from amldask.backends.azure.refusals import cause_of_refusal, storage_refusal
 from amldask.backends.azure.signin import InstanceCredential, load_identity_variables, principal_of
 from amldask.errors import AmlDaskError, BackendError, Late, printable
 from amldask.node.messages import NETWORK_REFUSAL
@@ -210,6 +210,8 @@ def _explanation(action: str, error: Exception) -> BackendError:
     text = " ".join(printable(text).split())[:600].rstrip(".") or type(error).__name__
     if isinstance(error, Late):
         return BackendError(f"Could not {action}: {text}. Check the network, then try again.", late=True)
+    if cause := storage_refusal(error):
+        return BackendError(f"Could not {action}: {cause}", 403)
     if cause := cause_of_refusal(error):
         return BackendError(f"Could not {action}: {cause}", status)
     if isinstance(error, exceptions.ClientAuthenticationError) or status == 401:
