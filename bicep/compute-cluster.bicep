@@ -1,5 +1,5 @@
 metadata name = 'Compute cluster'
-metadata description = 'A cluster in a subnet that releases idle nodes after two minutes. Its identity pulls images, uses blobs and gets session keys.'
+metadata description = 'A cluster in a subnet that releases idle nodes after two minutes. Its identity pulls images, uses blobs and, if asked, gets session keys from a vault.'
 
 import { keysVaultType } from 'key-vault-lookup.bicep'
 import { targetsType } from 'grants.bicep'
@@ -18,6 +18,9 @@ param targets targetsType
 
 @description('Required. The vault of session keys. Access policies are left to the caller, as a vault takes one at a time.')
 param keysVault keysVaultType
+
+@description('Required. Whether its nodes get session keys from that vault. If not, it has no right there.')
+param usesVault bool
 
 @description('Optional. Whether nodes are reached by Azure through a public IP. Azure cannot change it later.')
 param publicIp bool = true
@@ -62,7 +65,7 @@ module roles 'grants.bicep' = {
   }
 }
 
-module getsKeys 'key-vault-grants.bicep' = if (keysVault.usesRoles) {
+module getsKeys 'key-vault-grants.bicep' = if (usesVault && keysVault.usesRoles) {
   name: 'keys-${uniqueString(deployment().name)}'
   scope: resourceGroup(keysVault.subscriptionId, keysVault.resourceGroupName)
   params: {

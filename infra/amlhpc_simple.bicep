@@ -29,8 +29,11 @@ param loginUserObjectId string = ''
 @minLength(1)
 param clusters clusterType[] = [{ name: 'f4s', size: 'Standard_F4s_v2', maxNodes: 5 }]
 
-@description('Optional. Whether the login instance is AzureML Data Scientist and Reader in place of Contributor.')
-param leastPrivilege bool = false
+@description('Optional. Whether the login instance is AzureML Data Scientist and Reader, as it is unless this is false. False makes it Contributor on the resource group.')
+param leastPrivilege bool?
+
+@description('Optional. How the TLS keys of sessions reach nodes. Only `vault` gives anyone a right on a vault. Left out, it is `storage`, unless keyVault.sessionKeysVaultResourceId is given or the workspace was deployed for `vault`.')
+param tls ('storage' | 'vault')?
 
 @description('Optional. Whether the computes have no public IPs, and the workspace is reached only through a private endpoint. A network that this template makes gets a NAT gateway.')
 param privateNetwork bool = false
@@ -72,7 +75,7 @@ param ceilings ceilingsType = {}
 param tags object?
 
 // A template cannot ask whether a resource exists, so it leaves a tag on the resource group for its next run.
-// The tag's words are the name of the login instance and what was hardened. amldask 0.1.0 wrote `deployed`.
+// The tag's words are the name of the login instance, what was hardened, and tls. amldask 0.1.0 wrote `deployed`.
 var groupTags = resourceGroup().?tags ?? {}
 var postfix = '${uniqueString(subscription().subscriptionId, resourceGroup().name)}z'
 var amlhpcStem = take('${name}${postfix}', 18)
@@ -97,18 +100,25 @@ var isSecond = isNew && !empty(filter(items(groupTags), tag => startsWith(tag.ke
 var firstLoginName = isSecond ? 'login-${uniqueString(postfix, stem)}z' : 'login-${postfix}'
 var loginName = present.?loginName ?? (startsWith(recorded[0], 'login-') ? recorded[0] : firstLoginName)
 
-var restricted = leastPrivilege || contains(recorded, 'leastPrivilege')
+var restricted = leastPrivilege ?? true
 var closed = privateDependencies || contains(recorded, 'privateDependencies')
 var private = privateNetwork || closed || existingNetwork != null || contains(recorded, 'privateNetwork')
 var sharedKeys = (storage.?sharedKeys ?? true) && !contains(recorded, 'noSharedKeys')
 // amlhpc's template named two role assignments without their principal, and Azure refuses a second name.
 var amlhpcRoles = present.?amlhpcRoles ?? (contains(recorded, 'amlhpcRoles') || (!isNew && !startsWith(recorded[0], 'login-')))
+// Before there was a parameter tls, a hardened workspace kept its keys in the vault. Its users' settings still say so.
+var predatesTls = contains(groupTags, marker) && !contains(recorded, 'tlsStorage') && !contains(recorded, 'tlsVault')
+var hardened = leastPrivilege == true || contains(recorded, 'leastPrivilege') || private
+var usedVault = contains(recorded, 'tlsVault') || (predatesTls && hardened)
+var usesVault = tls == null ? usedVault || keyVault.?sessionKeysVaultResourceId != null : tls == 'vault'
+var namedVaultResourceId = usesVault ? keyVault.?sessionKeysVaultResourceId : null
 var facts = {
   amlhpcRoles: amlhpcRoles
-  leastPrivilege: restricted
   noSharedKeys: !sharedKeys
   privateDependencies: closed
   privateNetwork: private
+  tlsStorage: !usesVault
+  tlsVault: usesVault
 }
 var record = join(concat([loginName], map(filter(items(facts), fact => fact.value), fact => fact.key)), ' ')
 var kept = keep ?? (isNew ? [] : concat(['keyVault', 'virtualNetwork'], amlhpcRoles ? ['login'] : []))
@@ -117,7 +127,7 @@ var workspaceResourceId = resourceId('Microsoft.MachineLearningServices/workspac
 var keyVaultResourceId = resourceId('Microsoft.KeyVault/vaults', keyVaultName)
 var storageResourceId = resourceId('Microsoft.Storage/storageAccounts', storageAccountName)
 var registryResourceId = resourceId('Microsoft.ContainerRegistry/registries', containerRegistryName)
-var keysVaultResourceId = keyVault.?sessionKeysVaultResourceId ?? keyVaultResourceId
+var keysVaultResourceId = namedVaultResourceId ?? keyVaultResourceId
 
 var ownNetwork = existingNetwork == null
 var networkResourceId = resourceId(
@@ -144,7 +154,7 @@ var targets = {
 var creationScript = join(
   [
     'subscription=${subscription().subscriptionId}'
-    'requirement=${base64(loginSoftware.?requirement ?? (restricted || private ? '' : 'amlhpc==0.7.0'))}'
+    'requirement=${base64(loginSoftware.?requirement ?? (private ? '' : 'amlhpc==0.7.0'))}'
     'index=${base64(loginSoftware.?indexUrl ?? '')}'
     'name=${loginSoftware == null ? 'amlhpc' : 'amldask'}'
     loadTextContent('../bicep/login-setup.sh')
@@ -226,7 +236,7 @@ module vault '../bicep/key-vault.bicep' = if (!contains(kept, 'keyVault') || pre
   name: '${stem}-key-vault'
   params: {
     name: keyVaultName
-    enableRbacAuthorization: keyVault.?useRoles ?? restricted
+    enableRbacAuthorization: keyVault.?useRoles ?? true
     purgeProtection: keyVault.?purgeProtection ?? false
     private: closed
     present: present.?keyVault ?? {}
@@ -283,10 +293,7 @@ module workspace '../bicep/workspace.bicep' = {
     redundancy: storage.?redundancy
     imageBuildCompute: private ? concat(builders, clusters)[0].name : null
     present: present ?? {}
-    workspaceTags: union(
-      ceilingTags,
-      keyVault.?sessionKeysVaultResourceId == null ? {} : { 'amldask-keys-vault': keysVaultResourceId }
-    )
+    workspaceTags: union(ceilingTags, namedVaultResourceId == null ? {} : { 'amldask-keys-vault': keysVaultResourceId })
     tags: tags ?? {}
   }
   dependsOn: [vault, deployed]
@@ -357,6 +364,7 @@ module computeClusters '../bicep/compute-cluster.bicep' = [
       subnetResourceId: '${networkResourceId}/subnets/${clusterSubnetName}'
       targets: targets
       keysVault: keysVault.outputs.vault
+      usesVault: usesVault
       publicIp: !private
       tags: tags
     }
@@ -422,7 +430,7 @@ module loginRoles '../bicep/grants.bicep' = if (enableLogin) {
   }
 }
 
-module loginKeys '../bicep/key-vault-grants.bicep' = if (enableLogin) {
+module loginKeys '../bicep/key-vault-grants.bicep' = if (enableLogin && usesVault) {
   name: '${stem}-login-keys'
   scope: resourceGroup(split(keysVaultResourceId, '/')[2], split(keysVaultResourceId, '/')[4])
   params: {
@@ -438,7 +446,7 @@ module loginKeys '../bicep/key-vault-grants.bicep' = if (enableLogin) {
 // A vault takes one change of its access policies at a time. These come last, as a cluster may have failed.
 @batchSize(1)
 module clusterPolicies '../bicep/key-vault-grants.bicep' = [
-  for (cluster, index) in clusters: {
+  for (cluster, index) in clusters: if (usesVault) {
     name: '${stem}-keys-${cluster.name}'
     scope: resourceGroup(split(keysVaultResourceId, '/')[2], split(keysVaultResourceId, '/')[4])
     params: {
@@ -534,13 +542,13 @@ type storageType = {
 
 @sealed()
 type keyVaultType = {
-  @description('Optional. Whether a new vault uses roles, which can hold clusters to session keys, and not access policies. Unless given, this template follows leastPrivilege and `amldask deploy-workspace` uses roles.')
+  @description('Optional. Whether a new vault uses roles, which can hold clusters to session keys, and not access policies. True unless given.')
   useRoles: bool?
 
   @description('Optional. Whether a deleted vault or secret cannot be purged. Azure cannot turn it off again.')
   purgeProtection: bool?
 
-  @description('Optional. A vault that exists, to hold the TLS keys of sessions. The computes then get no right to that of the workspace.')
+  @description('Optional. A vault that exists, to hold the TLS keys of sessions, with tls `vault`. The computes then get no right to that of the workspace.')
   sessionKeysVaultResourceId: string?
 }
 

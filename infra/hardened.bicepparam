@@ -4,6 +4,7 @@ param name = 'amlhpc'
 
 param leastPrivilege = true
 param privateNetwork = true
+param tls = 'vault'
 
 param loginSize = 'Standard_D4ds_v4'
 

@@ -6,6 +6,7 @@ param name = 'amlhpc'
 param leastPrivilege = true
 param privateNetwork = true
 param privateDependencies = true
+param tls = 'vault'
 
 param existingNetwork = {
   resourceGroupName: 'network'

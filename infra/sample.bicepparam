@@ -9,6 +9,4 @@ param clusters = [
   { name: 'gpu', size: 'Standard_NC4as_T4_v3', tier: 'Dedicated', maxNodes: 2 }
 ]
 
-param keyVault = { useRoles: true }
-
 param tags = { workload: 'dask' }

@@ -12,7 +12,7 @@ from amldask.backends.azure.access import Access
 from amldask.backends.azure.arm import Arm, Json, short
 from amldask.backends.azure.compute import read_compute
 from amldask.backends.azure.vault import keys_vault_id
-from amldask.checks import ceilings, flows, identities, preflight
+from amldask.checks import ceilings, flows, identities, preflight, storage
 from amldask.checks.verdict import Check, Skip, Unknown, run_check
 from amldask.deploy import reach, roles
 from amldask.deploy.names import network_of
@@ -95,11 +95,11 @@ class Doctor:
             "packages": lambda: preflight.check_packages(self.settings),
             "image-build": self.image_build,
             "image-pull": lambda: identities.check_image_pull(arm, resource, self.pool),
-            "key-vault": lambda: identities.check_vault(
-                arm, resource, self.pool, self.caller, self.settings.tls == "vault"
-            ),
+            "storage-access": lambda: self.needed_for_tls(lambda: storage.check_caller(arm)),
+            "storage-nodes": lambda: self.needed_for_tls(self.storage_nodes),
+            "key-vault": lambda: identities.check_vault(arm, self.keys_vault(), self.pool, self.caller),
             "vault-network": self.vault_network,
-            "other-secrets": lambda: identities.check_other_secrets(arm, resource, self.pool),
+            "other-secrets": lambda: identities.check_other_secrets(arm, resource, self.pool, self.tls),
             "login-role": lambda: identities.check_login_role(arm, resource, self.some_instances),
             "idle-shutdown": self.idle_shutdown,
             "stop-schedule": self.stop_schedule,
@@ -110,6 +110,13 @@ class Doctor:
         if isinstance(self._topology, AmlDaskError):
             raise self._topology
         return self._topology
+
+    @property
+    def tls(self) -> str:
+        """The setting, of which a workspace that names a vault for session keys changes the default."""
+        if not self.settings.given("tls") and roles.tagged_vault(self.resource):
+            return "vault"
+        return self.settings.tls
 
     @property
     def clusters(self) -> dict[str, Compute]:
@@ -222,15 +229,44 @@ class Doctor:
             raise Skip("The environment is given, so amldask has no image built.")
         return identities.check_image_build(self.arm, self.resource, self.clusters)
 
-    def vault_network(self) -> str:
-        topology, vault = self.topology, self.arm.get(keys_vault_id(self.resource))
-        subnets = dict.fromkeys([self.subnet, *(each.subnet for each in self.instances if each.subnet)])
+    def needed_for_tls(self, look: Callable[[], str]) -> str:
+        """Takes the look. With tls off a pool starts without storage, so its failure is only a warning."""
         try:
-            return " ".join(reach.check_vault_network(self.arm, topology, each, vault) for each in subnets)
+            return look()
+        except (Skip, Unknown, Doubt):
+            raise
         except AmlDaskError as error:
-            if self.settings.tls == "vault" or isinstance(error, BackendError):
+            hidden = isinstance(error, BackendError) and error.status == 403
+            if hidden or self.settings.tls != "off":
                 raise
-            raise Doubt(f"{error} A session with tls would not start.") from None
+            raise Doubt(f"With tls off, only uploads and mounts need this. {error}") from None
+
+    def storage_nodes(self) -> str:
+        return storage.check_nodes(self.arm, self.pool, self.storage_network)
+
+    def storage_network(self, account: Json) -> str:
+        if self.pool.subnet or is_managed(self.resource):
+            return reach.check_reaches(self.arm, self.topology, self.subnet, account, reach.BLOBS)
+        if reach.is_guarded(account):
+            raise AmlDaskError(
+                f"{self.pool.name} has no subnet, and {account['name']} admits only some networks. Create "
+                "the cluster in one of those."
+            )
+        return f"{account['name']} admits every network."
+
+    def keys_vault(self) -> Json:
+        if self.tls != "vault":
+            raise Skip("Only `tls: vault` needs a vault.")
+        return self.arm.get(keys_vault_id(self.resource))
+
+    def vault_network(self) -> str:
+        vault = self.keys_vault()
+        topology = self.topology
+        placed = [instance.subnet for instance in self.instances if instance.subnet]
+        subnets = dict.fromkeys([self.subnet, *placed])
+        return " ".join(
+            reach.check_reaches(self.arm, topology, subnet, vault, reach.VAULT) for subnet in subnets
+        )
 
     def idle_shutdown(self) -> str:
         for instance in self.some_instances:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from amldask.backends.azure.arm import Arm, Json, short
 from amldask.backends.azure.vault import keys_vault_id
-from amldask.checks.verdict import Skip, Unknown
+from amldask.checks.verdict import Unknown
 from amldask.deploy import roles
 from amldask.deploy.names import Place
 from amldask.deploy.reach import Doubt
@@ -68,13 +68,9 @@ def check_image_build(arm: Arm, workspace: Json, clusters: dict[str, Compute]) -
     )
 
 
-def check_vault(arm: Arm, workspace: Json, pool: Compute, caller: str, tls: bool) -> str:
-    vault = arm.get(keys_vault_id(workspace))
-    problems = " ".join(_vault_problems(arm, vault, pool, caller))
-    if problems and tls:
+def check_vault(arm: Arm, vault: Json, pool: Compute, caller: str) -> str:
+    if problems := " ".join(_vault_problems(arm, vault, pool, caller)):
         raise AmlDaskError(problems)
-    if problems:
-        raise Skip(f"Not needed while tls is off. Before turning it on: {problems}")
     return f"You can keep TLS keys in {vault['name']}, and {pool.name} can get them."
 
 
@@ -111,22 +107,41 @@ def _vault_problems(arm: Arm, vault: Json, pool: Compute, caller: str) -> Iterat
         yield f"{pool.name} may not get secrets from {name}. {fix}"
 
 
-def check_other_secrets(arm: Arm, workspace: Json, pool: Compute) -> str:
-    """Anyone who may submit a job can use the cluster's identity."""
+def check_other_secrets(arm: Arm, workspace: Json, pool: Compute, tls: str) -> str:
+    """Warns if the pool can get the workspace's secrets, since anyone who may submit can use its identity."""
     vault = arm.get(workspace["properties"]["keyVault"])
     for principal in pool.principals:
-        if vault["properties"].get("enableRbacAuthorization"):
-            granted = roles.permissions_of(arm, principal, vault["id"], unconditional=True)
-            reads = roles.permits(granted, SECRET_ACTIONS["get"], data=True)
+        removal = _end_of_reading(arm, vault, principal)
+        if not removal:
+            continue
+        if tls != "vault" or keys_vault_id(workspace).lower() != vault["id"].lower():
+            advice = "Your sessions keep no key there, so end that right unless others need it."
+        elif vault["properties"].get("enableRbacAuthorization"):
+            advice = "End that right, then deploy again for one that is held to session keys."
         else:
-            reads = bool(roles.secret_verbs(vault["properties"], principal) & {"get", "all"})
-        if reads:
-            raise Doubt(
-                f"Any job on {pool.name} can get every secret in {vault['name']}. Deploy again if the vault "
-                "uses roles; or name a vault for session keys, as the platform guide shows, and take that "
-                f"right from {principal}."
+            advice = (
+                "Change to `tls: storage`, or name a vault for session keys as the platform guide shows; "
+                "then end that right."
             )
+        raise Doubt(f"Any job on {pool.name} can get every secret in {vault['name']}. {advice} {removal}")
     return f"Jobs on {pool.name} can get none of the workspace's own secrets."
+
+
+def _end_of_reading(arm: Arm, vault: Json, principal: str) -> str:
+    """How to end the principal's right to get every secret of the vault. Nothing if it has none."""
+    if not vault["properties"].get("enableRbacAuthorization"):
+        reads = roles.secret_verbs(vault["properties"], principal) & {"get", "all"}
+        return roles.policy_removal(vault, principal) if reads else ""
+    for role in roles.roles_of(arm, principal, vault["id"], unconditional=True):
+        if roles.permits(role["permissions"], SECRET_ACTIONS["get"], data=True):
+            return _role_removal(principal, role, vault["id"])
+    return ""
+
+
+def _role_removal(principal: str, role: Json, scope: str) -> str:
+    return (
+        f'Run: az role assignment delete --assignee {principal} --role "{role["roleName"]}" --scope {scope}'
+    )
 
 
 def check_login_role(arm: Arm, workspace: Json, instances: list[Compute]) -> str:
@@ -137,9 +152,8 @@ def check_login_role(arm: Arm, workspace: Json, instances: list[Compute]) -> str
                 if any("*" in entry["actions"] for entry in role["permissions"]):
                     raise Doubt(
                         f"{instance.name} is {role['roleName']} on the resource group, and whoever reaches "
-                        "its scheduler runs code with that role. Deploy with leastPrivilege, or give it "
-                        "AzureML Data Scientist on the workspace; then run: "
-                        f"az role assignment delete --assignee {principal} "
-                        f'--role "{role["roleName"]}" --scope {scope}'
+                        "its scheduler runs code with that role. It needs only AzureML Data Scientist on the "
+                        "workspace, which deploy-workspace gives unless leastPrivilege is false. Once it has "
+                        f"that, end the other. {_role_removal(principal, role, scope)}"
                     )
     return "No scheduler runs as Contributor or Owner of the resource group."

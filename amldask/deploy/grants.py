@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 import uuid
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 
 from amldask.assets import asset_folder
 from amldask.backends.azure.arm import Arm, Json, short, unless, visible
 from amldask.deploy.deployments import Change
 from amldask.deploy.layout import Layout
 from amldask.deploy.present import Present
-from amldask.deploy.roles import AUTHORIZATION, secret_verbs
+from amldask.deploy.roles import AUTHORIZATION, policy_removal, secret_verbs
 
 #: By its key in roles.json, each role's name and the resource that it is on. "" is the resource group.
 ROLES = {
@@ -31,6 +31,8 @@ POLICIES = {
     "keyVaultSecretsOfficer": ("get", "list", "set", "delete", "purge", "recover"),
     "keyVaultSecretsUser": ("get",),
 }
+#: By the value of leastPrivilege, what the login instance manages the workspace with.
+LOGIN_ROLES = {True: ("reader", "dataScientist"), False: ("contributor",)}
 
 
 @cache
@@ -75,6 +77,14 @@ class Grants:
             "contributor"
         )
 
+    @property
+    def vault_is_granted(self) -> bool:
+        """Whether any compute holds the right on the workspace's vault that `tls: vault` gives it."""
+        vault = self.present.resources.get("keyVault")
+        if not vault:
+            return False
+        return any(self._vault_right(vault, principal, role) for _, principal, role in self._key_users(""))
+
     def _scope_of(self, role: str) -> str:
         target = ROLES[role][1]
         return self.layout.id_of(target) if target else self.layout.group.scope
@@ -87,16 +97,18 @@ class Grants:
         """Who, their object ID if it is known yet, and their roles."""
         keys = values["storage"].get("sharedKeys", True)
         data = ["storageBlobDataContributor", *([] if keys else ["storageFileDataPrivilegedContributor"])]
+        reads_keys = ["keyVaultSecretsUser"] if values["tls"] == "vault" else []
+        writes_keys = ["keyVaultSecretsOfficer"] if values["tls"] == "vault" else []
         yield "the workspace", _identity(self.present.resources.get("workspace", {})), ["acrPush"]
         for name in (cluster["name"] for cluster in values["clusters"]):
-            yield f"the cluster {name}", self._principal(name), ["acrPull", data[0], "keyVaultSecretsUser"]
+            yield f"the cluster {name}", self._principal(name), ["acrPull", data[0], *reads_keys]
         if values["enableLogin"]:
-            own = ["reader", "dataScientist"] if values["leastPrivilege"] else ["contributor"]
+            own = LOGIN_ROLES[values["leastPrivilege"]]
             login = self.layout.login
-            yield f"the instance {login}", self._principal(login), [*own, *data, "keyVaultSecretsOfficer"]
+            yield f"the instance {login}", self._principal(login), [*own, *data, *writes_keys]
             if user := values["loginUserObjectId"]:
                 known = user if isinstance(user, str) else ""
-                roles = ["dataScientist", "keyVaultSecretsOfficer", *([] if keys else data)]
+                roles = ["dataScientist", *writes_keys, *([] if keys else data)]
                 yield f"the user {known or 'in loginUserObjectId'}", known, roles
 
     def plan(self, values: Json) -> tuple[list[Change], list[str]]:
@@ -127,17 +139,74 @@ class Grants:
                 if not held:
                     lines.setdefault(scope, []).append(f"{name} to {who}")
         notes = []
-        if shared and not uses_roles:
+        if values["tls"] == "vault" and shared and not uses_roles:
             notes.append(
                 f"{short(vault_id)} has access policies, which cannot hold the clusters to session keys: "
                 "they can get every secret in it. Name another vault in keyVault.sessionKeysVaultResourceId."
             )
-        if values["leastPrivilege"] and self.login_has("contributor"):
-            notes.append(
-                f"A deployment takes no role away: {self.layout.login} stays Contributor. `amldask doctor` "
-                "gives the command that ends it."
-            )
         return [Change("grant", scope, "\n".join(each)) for scope, each in lines.items()], notes
+
+    def unneeded(self, values: Json) -> Iterator[str]:
+        """Notes on the rights that are held, and that these parameters would not grant."""
+        on_vaults = list(self._unneeded_on_vaults(values))
+        lines = [*self._unneeded_by_login(values), *on_vaults]
+        if lines:
+            yield (
+                "A deployment takes no role away. After this one, amldask no longer needs these:"
+                + "".join(f"\n  {line}" for line in lines)
+            )
+        if on_vaults and values["tls"] == "storage":
+            yield (
+                "Settings that say `tls: vault` or `tls: true` need those rights on the vault, and new "
+                "computes get none. Take that line out of each amldask.yaml, or set the parameter tls "
+                "to vault."
+            )
+
+    def _unneeded_by_login(self, values: Json) -> Iterator[str]:
+        if not values["enableLogin"]:  # It would get no role in their place.
+            return
+        login = self.layout.login
+        for role in LOGIN_ROLES[not values["leastPrivilege"]]:
+            scope = self._scope_of(role)
+            if assignment := self._find(scope, self._principal(login), role):
+                yield f"the instance {login} has {_described(assignment, role, scope)}"
+
+    def _unneeded_on_vaults(self, values: Json) -> Iterator[str]:
+        in_use = self.layout.keys_vault_id(values) if values["tls"] == "vault" else ""
+        vaults = [self.present.resources.get("keyVault")]
+        tagged = self.present.tagged_vault
+        if tagged and tagged.lower() not in (in_use.lower(), self.layout.id_of("keyVault").lower()):
+            vaults.append(visible(partial(self.arm.get, tagged)))
+            visible(partial(self.read, tagged))
+        user = values["loginUserObjectId"]
+        for vault in vaults:
+            if not vault or vault["id"].lower() == in_use.lower():
+                continue
+            for who, principal, role in self._key_users(user if isinstance(user, str) else ""):
+                if right := self._vault_right(vault, principal, role):
+                    yield f"{who} has {right}"
+
+    def _key_users(self, user: str) -> Iterator[tuple[str, str, str]]:
+        """Who may have got a role on a vault, their object ID, and the role. Unlisted clusters count too."""
+        for compute in self.present.computes.values():
+            if compute.is_cluster:
+                yield f"the cluster {compute.name}", _identity(compute.resource), "keyVaultSecretsUser"
+        people = [user]
+        if login := self.present.login:
+            yield f"the instance {login.name}", _identity(login.resource), "keyVaultSecretsOfficer"
+            personal = login.fields.get("personalComputeInstanceSettings") or {}
+            people.append((personal.get("assignedUser") or {}).get("objectId") or "")
+        for person in dict.fromkeys(person.lower() for person in people if person):
+            yield f"the user {person}", person, "keyVaultSecretsOfficer"
+
+    def _vault_right(self, vault: Json, principal: str, role: str) -> str:
+        """The role, or the access policy that stands for it, with how to remove it. Nothing if not held."""
+        if vault["properties"].get("enableRbacAuthorization"):
+            assignment = self._find(vault["id"], principal, role)
+            return _described(assignment, role, vault["id"]) if assignment else ""
+        if secret_verbs(vault["properties"], principal) >= set(POLICIES[role]):
+            return f"an access policy on the secrets of {vault['name']}. {policy_removal(vault, principal)}"
+        return ""
 
     def _forget_if_broad(self, scope: str, principal: str) -> bool:
         """Whether the grant stands. One that amldask 0.1.0 made has no condition, and is written again."""
@@ -162,6 +231,10 @@ class Grants:
             "amlhpcRoles": any(each["name"] == pushes for each in self.assigned.values()),
             "grants": sorted(key for key in self.assigned if anyone or key.split("|")[1] in principals),
         }
+
+
+def _described(assignment: Json, role: str, scope: str) -> str:
+    return f"{ROLES[role][0]} on {short(scope)}. Run: az role assignment delete --ids {assignment['id']}"
 
 
 def _identity(resource: Json) -> str:

@@ -204,6 +204,10 @@ def _check_meaning(values: Json) -> None:
             raise AmlDaskError(
                 f"existingNetwork.{key} is {text!r:.60}. Give the name alone: letters, digits and _.-()."
             )
+    if values.get("tls") == "storage" and "sessionKeysVaultResourceId" in values["keyVault"]:
+        raise AmlDaskError(
+            "tls is storage, so no keys would go to keyVault.sessionKeysVaultResourceId. Leave one out."
+        )
     if "loginSoftware" in values:
         _check_software(**values["loginSoftware"])
 

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from amldask.backends.azure.arm import Arm, Json, short
-from amldask.backends.azure.vault import VAULT_TAG, keys_vault_id
+from amldask.backends.azure.vault import VAULT_TAG
 from amldask.deploy.layout import RESOURCES, Layout
 from amldask.deploy.names import own_group_id
+from amldask.deploy.roles import tagged_vault
 from amldask.deploy.topology import Compute, check_own_network, read_computes
 from amldask.errors import AmlDaskError
 from amldask.settings.tags import CEILING_TAGS
@@ -67,18 +68,20 @@ class Present:
     def is_private(self, key: str) -> bool:
         return (self.properties(key).get("publicNetworkAccess") or "").lower() == "disabled"
 
-    def keep_hardening(self, values: Json, login_is_restricted: bool) -> Iterator[str]:
+    @property
+    def recorded(self) -> list[str]:
+        """The words that the template left on the resource group."""
+        return list(self.tags.get(self.layout.marker, "").split())
+
+    @property
+    def tagged_vault(self) -> str:
+        return tagged_vault(self.resources.get("workspace", {}))
+
+    def keep_hardening(self, values: Json) -> Iterator[str]:
         """Turns on in `values` what is hardened already, and yields a note for each."""
-        recorded = self.tags.get(self.layout.marker, "").split()
+        recorded = self.recorded
         listed = [self.computes.get(name.lower()) for name in (self.layout.login, *_names(values))]
         found = {
-            # amldask 0.1.0 wrote `deployed`, and gave a vault roles only with leastPrivilege.
-            "leastPrivilege": login_is_restricted
-            or (
-                recorded == ["deployed"]
-                and not self.login
-                and self.properties("keyVault").get("enableRbacAuthorization")
-            ),
             "privateNetwork": self.is_private("workspace")
             and not any(each and each.public for each in listed),
             "privateDependencies": False,
@@ -100,9 +103,50 @@ class Present:
                 and not values["privateNetwork" if key == "workspace" else "privateDependencies"]
             ):
                 yield f"{self.resources[key]['name']} has no public access, and stays so."
-        if VAULT_TAG in self.resources.get("workspace", {}).get("tags", {}):
-            named = {"sessionKeysVaultResourceId": keys_vault_id(self.resources["workspace"])}
-            values["keyVault"] = named | values["keyVault"]
+
+    def choose_tls(self, values: Json, login_is_restricted: bool, vault_is_granted: bool) -> Iterator[str]:
+        """Puts `tls` and its vault in `values`, and yields the notes. Call it after `keep_hardening`.
+
+        A workspace stays with the vault unless told otherwise, since its users' settings name it and a new
+        cluster must work with those.
+        """
+        if values.get("tls") == "storage":
+            if self.tagged_vault:
+                yield (
+                    f"The workspace keeps its tag {VAULT_TAG}, so users who set no tls still use that vault. "
+                    f"Run: az tag update --resource-id {self.layout.id_of('workspace')} --operation Delete "
+                    f"--tags {VAULT_TAG}={self.tagged_vault}"
+                )
+            return
+        if self.tagged_vault:
+            values["keyVault"] = {"sessionKeysVaultResourceId": self.tagged_vault} | values["keyVault"]
+        if "tls" in values or "sessionKeysVaultResourceId" in values["keyVault"]:
+            values["tls"] = "vault"
+        elif self._used_vault(values, login_is_restricted, vault_is_granted):
+            values["tls"] = "vault"
+            yield (
+                "The workspace was deployed for `tls: vault`, and stays so although the parameters lack it. "
+                "Set the parameter tls to vault, or to storage, which needs no right on a vault."
+            )
+        else:
+            values["tls"] = "storage"
+
+    def _used_vault(self, values: Json, login_is_restricted: bool, vault_is_granted: bool) -> bool:
+        """Whether the last deployment was for `tls: vault`.
+
+        Before there was that parameter, every one granted the vault, but only a hardened one turned it on.
+        """
+        if {"tlsStorage", "tlsVault"} & set(self.recorded):
+            return "tlsVault" in self.recorded
+        signs_of_hardening = (
+            values.get("leastPrivilege"),
+            values["privateNetwork"],
+            login_is_restricted,
+            "leastPrivilege" in self.recorded,
+            # amldask 0.1.0 wrote `deployed`, and gave a vault roles only with leastPrivilege.
+            self.recorded == ["deployed"] and self.properties("keyVault").get("enableRbacAuthorization"),
+        )
+        return vault_is_granted and any(signs_of_hardening)
 
     def check_placing(self, values: Json) -> None:
         """Names every compute and endpoint that would have to move."""

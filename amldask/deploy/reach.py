@@ -1,9 +1,10 @@
-"""Whether machines in a subnet have a way out to Azure's services, and reach a key vault."""
+"""Whether machines in a subnet have a way out to Azure's services, and reach a vault or a storage account."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from amldask.backends.azure.arm import Arm, Json, short
 from amldask.deploy.names import network_of
@@ -22,6 +23,17 @@ SERVICES = {
     "AzureFrontDoor.FirstParty": ("443",),
 }
 HOSTS = "The platform guide lists what must be reached."
+
+
+class Service(NamedTuple):
+    """What a resource serves: the service tag of its public endpoint, and the group of a private one."""
+
+    tag: str
+    group: str
+
+
+VAULT = Service("AzureKeyVault", "vault")
+BLOBS = Service("Storage", "blob")
 
 
 class Doubt(AmlDaskError):
@@ -58,36 +70,60 @@ def check_way_out(arm: Arm, topology: Topology, subnet: str, public_ip: bool) ->
     return f"{name} goes out through {'a NAT gateway' if fields.get('natGateway') else 'public IPs'}."
 
 
-def check_vault_network(arm: Arm, topology: Topology, subnet: str, vault: Json) -> str:
-    fields, name = vault["properties"], short(topology.subnets[subnet]["id"])
-    endpoints = [
-        arm.get(each["properties"]["privateEndpoint"]["id"])
-        for each in fields.get("privateEndpointConnections") or []
-        if each["properties"]["privateLinkServiceConnectionState"]["status"] == "Approved"
+def is_guarded(resource: Json) -> bool:
+    """Whether a vault or a storage account turns some networks away."""
+    firewall = resource["properties"].get("networkAcls") or {}
+    return not _is_public(resource) or firewall.get("defaultAction") == "Deny"
+
+
+def check_reaches(arm: Arm, topology: Topology, subnet: str, resource: Json, service: Service) -> str:
+    """Follows the way from a subnet to a vault or a storage account, by private endpoint or firewall."""
+    name = short(topology.subnets[subnet]["id"])
+    target = resource["name"]
+    near = [
+        endpoint
+        for endpoint in _endpoints(arm, resource, service)
+        if topology.joins(subnet, endpoint["properties"]["subnet"]["id"])
     ]
-    near = [each for each in endpoints if topology.joins(subnet, each["properties"]["subnet"]["id"])]
-    if resolved := next((each for each in near if _resolves(arm, topology, subnet, each)), None):
+    if resolved := next((endpoint for endpoint in near if _resolves(arm, topology, subnet, endpoint)), None):
         _check_endpoint(arm, topology, subnet, resolved)
-        return f"{name} reaches {vault['name']} through the private endpoint {resolved['name']}."
-    firewall, public = (
-        fields.get("networkAcls") or {},
-        (fields.get("publicNetworkAccess") or "").lower() != "disabled",
-    )
-    admitted = {each["id"].lower() for each in firewall.get("virtualNetworkRules") or []}
-    if public and (firewall.get("defaultAction") != "Deny" or subnet in admitted):
-        _check_group(topology, subnet, "AzureKeyVault", ["443"])
-        return f"{name} reaches the public endpoint of {vault['name']}."
+        return f"{name} reaches {target} through the private endpoint {resolved['name']}."
+    firewall = resource["properties"].get("networkAcls") or {}
+    admitted = {rule["id"].lower() for rule in firewall.get("virtualNetworkRules") or []}
+    if not is_guarded(resource) or (_is_public(resource) and subnet in admitted):
+        _check_group(topology, subnet, service.tag, ["443"])
+        return f"{name} reaches the public endpoint of {target}."
     if near:
         raise AmlDaskError(
-            f"{name} cannot reach {vault['name']}: no private DNS zone that is linked to its network holds "
+            f"{name} cannot reach {target}: no private DNS zone that is linked to its network holds "
             f"the endpoint {near[0]['name']}. Register the endpoint in the zone, and link the zone."
         )
-    if public and firewall.get("ipRules"):
-        raise Doubt(f"The firewall of {vault['name']} admits some addresses. {name} must go out through one.")
+    if _is_public(resource) and firewall.get("ipRules"):
+        raise Doubt(f"The firewall of {target} admits some addresses. {name} must go out through one.")
     raise AmlDaskError(
-        f"{name} cannot reach {vault['name']}: its firewall does not admit that subnet, and it has no "
+        f"{name} cannot reach {target}: its firewall does not admit that subnet, and it has no "
         "private endpoint in that network or a peered one. Add either."
     )
+
+
+def _is_public(resource: Json) -> bool:
+    return (resource["properties"].get("publicNetworkAccess") or "").lower() != "disabled"
+
+
+def _endpoints(arm: Arm, resource: Json, service: Service) -> Iterator[Json]:
+    """The approved private endpoints of this service. A storage account has others for its file shares."""
+    for connection in resource["properties"].get("privateEndpointConnections") or []:
+        if connection["properties"]["privateLinkServiceConnectionState"]["status"] != "Approved":
+            continue
+        endpoint = arm.get(connection["properties"]["privateEndpoint"]["id"])
+        groups = [
+            group.lower()
+            for kind in ("privateLinkServiceConnections", "manualPrivateLinkServiceConnections")
+            for link in endpoint["properties"].get(kind) or []
+            for group in link["properties"].get("groupIds") or []
+        ]
+        if service.group in groups:
+            yield endpoint
 
 
 def _resolves(arm: Arm, topology: Topology, subnet: str, endpoint: Json) -> bool:

@@ -9,6 +9,8 @@ from fnmatch import fnmatchcase
 
 from amldask.backends.azure.access import explained
 from amldask.backends.azure.arm import Arm, Json, short
+from amldask.backends.azure.vault import VAULT_TAG, keys_vault_id
+from amldask.deploy.names import Place
 from amldask.errors import AmlDaskError, BackendError
 
 AUTHORIZATION = "providers/Microsoft.Authorization"
@@ -49,8 +51,8 @@ def roles_of(arm: Arm, principal: str, scope: str, unconditional: bool = False) 
     return [arm.get(each)["properties"] for each in sorted(definitions)]
 
 
-def permissions_of(arm: Arm, principal: str, scope: str, unconditional: bool = False) -> list[Json]:
-    return [entry for role in roles_of(arm, principal, scope, unconditional) for entry in role["permissions"]]
+def permissions_of(arm: Arm, principal: str, scope: str) -> list[Json]:
+    return [entry for role in roles_of(arm, principal, scope) for entry in role["permissions"]]
 
 
 def secret_verbs(vault: Json, principal: str) -> set[str]:
@@ -59,6 +61,25 @@ def secret_verbs(vault: Json, principal: str) -> set[str]:
         each for each in vault.get("accessPolicies") or [] if each["objectId"].lower() == principal.lower()
     ]
     return {verb.lower() for each in policies for verb in each["permissions"].get("secrets") or []}
+
+
+def policy_removal(vault: Json, principal: str) -> str:
+    """How to end the principal's rights on secrets. `az` deletes a policy whole, with any other rights."""
+    for policy in vault["properties"].get("accessPolicies") or []:
+        others = [kind for kind, verbs in policy["permissions"].items() if verbs and kind != "secrets"]
+        if others and policy["objectId"].lower() == principal.lower():
+            return f"Edit the access policy of {principal} in the portal, as it covers {others[0]} too."
+    place = Place.of(vault["id"])
+    return (
+        f"Run: az keyvault delete-policy --subscription {place.subscription} "
+        f"--resource-group {place.resource_group} --name {vault['name']} --object-id {principal}"
+    )
+
+
+def tagged_vault(workspace: Json) -> str:
+    """The ID of the vault that the workspace's tag names for session keys, or nothing."""
+    tags = {name.lower(): value for name, value in (workspace.get("tags") or {}).items()}
+    return keys_vault_id(workspace) if tags.get(VAULT_TAG) else ""
 
 
 def require(arm: Arm, needs: Iterable[Need], fix: str) -> None:

@@ -44,6 +44,8 @@ class Proposal:
     new_group_at: str | None
     notes: list[str] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
+    #: Whether a tag of the workspace makes `vault` the default of `tls`.
+    has_vault_tag: bool = False
 
     @property
     def workspace(self) -> Workspace:
@@ -59,8 +61,8 @@ class Proposal:
             "workspace": workspace.name,
             "pool": values["clusters"][0]["name"],
         }
-        if values["leastPrivilege"] or values["privateNetwork"]:
-            settings["tls"] = True
+        if values["tls"] == "vault" or self.has_vault_tag:
+            settings["tls"] = values["tls"]
         for kind, key in (
             ("scheduler", "port"),
             ("dashboard", "dashboard_port"),
@@ -120,7 +122,10 @@ class WorkspaceDeployment:
     def _adjust(self, proposal: Proposal, present: Present, location: str) -> list[Change]:
         """Adjusts the parameters to what exists and what can be had. Returns what will be granted."""
         values, notes, grants = proposal.parameters, proposal.notes, Grants(self.arm, present)
-        notes += present.keep_hardening(values, grants.login_is_restricted)
+        notes += present.keep_hardening(values)
+        notes += present.choose_tls(values, grants.login_is_restricted, grants.vault_is_granted)
+        values.setdefault("leastPrivilege", True)
+        proposal.has_vault_tag = bool(present.tagged_vault)
         present.check_placing(values)
         notes += prerequisites.check_named_resources(self.arm, present.layout, values, location)
         if "keyVault" not in present.resources:
@@ -145,6 +150,7 @@ class WorkspaceDeployment:
             notes.append(f"{present.layout.login} will accept SSH from the whole internet.")
         changes, more = grants.plan(values)
         notes += more
+        notes += grants.unneeded(values)
         values["keep"] = sorted({*values.get("keep", []), *present.keep()})
         values["present"] = present.parameter(values) | grants.parameter(values)
         return changes

@@ -2,14 +2,17 @@
 
 import copy
 import json
+import subprocess
 from pathlib import Path
 
 from amldask.deploy.names import rule_prefix
+from tests.needs import TOOLS, need
 from tests.standin import deployments, network, policy, resources
 from tests.standin.server import GROUP_ID, LOCATION, SUBSCRIPTION, WORKSPACE_ID
 from tests.standin.workspace import SUBNET_ID, VNET_ID
 from tests.support import ROOT
 
+TEMPLATE = "infra/amlhpc_simple.json"
 GROUPS = f"{GROUP_ID}/providers/Microsoft.Network/networkSecurityGroups"
 OURS, THEIRS = f"{GROUPS}/amldask-vnscience-cluster", f"{GROUPS}/corporate"
 ROUTES = f"{GROUP_ID}/providers/Microsoft.Network/routeTables/firewall"
@@ -92,6 +95,27 @@ def az_deploy(azure, template, scope=GROUP_ID, **values):
 def shipped(name):
     listed = json.loads((ROOT / f"infra/{name}.parameters.json").read_text())["parameters"]
     return {key: each["value"] for key, each in listed.items()}
+
+
+def amlhpc_template():
+    found = sorted(TOOLS.glob("amlhpc-template/amlhpc/templates/amlhpc_simple.json"))
+    need(found, "amlhpc's template is not installed; scripts/check-bicep gets it")
+    return found[0]
+
+
+def released(path):
+    done = subprocess.run(["git", "-C", ROOT, "show", f"cd06094:{path}"], capture_output=True)
+    need(done.returncode == 0, "this checkout lacks the history of release 0.1.0")
+    return json.loads(done.stdout)
+
+
+def released_values(file):
+    listed = released(f"infra/{file}.parameters.json")["parameters"]
+    return {key: entry["value"] for key, entry in listed.items()}
+
+
+def deploy_release(azure, file, **more):
+    return Made(azure, az_deploy(azure, released(TEMPLATE), **released_values(file) | more)["workspaceName"])
 
 
 class Made:

@@ -11,6 +11,7 @@ from tests.infra.scenery import (
     THEIRS,
     Made,
     add_rule,
+    amlhpc_template,
     az_deploy,
     group_of,
     guard,
@@ -20,10 +21,9 @@ from tests.infra.scenery import (
     state,
     writes,
 )
-from tests.needs import TOOLS, need
 from tests.standin import resources
 from tests.standin.server import SUBSCRIPTION
-from tests.standin.workspace import cluster, instance
+from tests.standin.workspace import VAULT_ID, cluster, instance
 from tests.support import write
 
 NEW_GROUP = f"/subscriptions/{SUBSCRIPTION}/resourceGroups/Fresh"
@@ -48,11 +48,7 @@ def test_a_new_group_gets_a_workspace_whose_printed_settings_work(cloud, task, c
     assert {each["properties"]["properties"]["subnet"]["id"] for each in made.computes.values()} == {
         made.subnet
     }
-    assert (
-        made.roles("cpu")
-        == made.roles("gpu")
-        == {"acrPull", "storageBlobDataContributor", "keyVaultSecretsUser"}
-    )
+    assert made.roles("cpu") == made.roles("gpu") == {"acrPull", "storageBlobDataContributor"}
     assert made.computes["gpu"]["tags"] == {"workload": "dask"}
     assert made.rules["workers-to-scheduler"]["destinationAddressPrefixes"] == ["10.0.1.4/32"]
     assert not cloud.seen("PUT", "/securityRules/"), (
@@ -60,7 +56,7 @@ def test_a_new_group_gets_a_workspace_whose_printed_settings_work(cloud, task, c
     )
     task("deploy-network", "--check")
     checks = task("doctor", "--json").json["checks"]
-    assert [check["name"] for check in checks if check["result"] == "warn"] == ["login-role"]
+    assert [check["name"] for check in checks if check["result"] in ("warn", "unknown")] == []
 
 
 def test_the_hardened_workspace_is_private_and_passes_doctor(cloud, task):
@@ -81,7 +77,7 @@ def test_the_hardened_workspace_is_private_and_passes_doctor(cloud, task):
     assert "natGateway" in resources.get(cloud, made.subnet)["properties"] and "management" not in made.rules
     assert resources.get(cloud, made.id)["properties"]["publicNetworkAccess"] == "Disabled"
     assert any("/privateEndpoints/" in each for each in cloud.deployed)
-    assert yaml.safe_load(result["settings"])["tls"] is True
+    assert yaml.safe_load(result["settings"])["tls"] == "vault"
     Path("amldask.yaml").write_text(result["settings"])
     task("doctor")
 
@@ -105,7 +101,8 @@ def test_the_second_deployment_keeps_what_others_added_and_covers_their_computes
 
 
 def test_the_template_alone_can_be_deployed_twice(cloud):
-    values = shipped("sample") | {"enableLoginSsh": True, "loginSshPublicKey": "ssh-rsa AAAA", "keyVault": {}}
+    values = shipped("sample") | {"enableLoginSsh": True, "loginSshPublicKey": "ssh-rsa AAAA"}
+    values |= {"tls": "vault", "keyVault": {"useRoles": False}}
     made = Made(cloud, az_deploy(cloud, "infra/amlhpc_simple.json", **values)["workspaceName"])
     assert len(made.rules) == 7 and len(made.policies) == 3
     made.add_what_others_would()
@@ -117,12 +114,6 @@ def test_the_template_alone_can_be_deployed_twice(cloud):
     guard(cloud, subnet=made.subnet)
     az_deploy(cloud, "infra/amlhpc_simple.json", **values)
     assert group_of(cloud, made.subnet) == THEIRS
-
-
-def amlhpc_template():
-    found = sorted(TOOLS.glob("amlhpc-template/amlhpc/templates/amlhpc_simple.json"))
-    need(found, "amlhpc's template is not installed; scripts/check-bicep gets it")
-    return found[0]
 
 
 @pytest.mark.parametrize("way", ["command", "command, their own group", "az"])
@@ -171,7 +162,7 @@ def test_a_new_workspace_has_every_resource_and_parameter_of_amlhpc(cloud):
     empty = dict(cloud.resources)
     az_deploy(cloud, amlhpc_template(), name="amlhpc")
     expected, cloud.resources = state(cloud), empty
-    az_deploy(cloud, "infra/amlhpc_simple.json", name="amlhpc")
+    az_deploy(cloud, "infra/amlhpc_simple.json", name="amlhpc", leastPrivilege=False)
     found = state(cloud)
     assert grants(expected) <= grants(found)
     for key in [key for key in expected if "/roleassignments/" not in key]:
@@ -181,10 +172,8 @@ def test_a_new_workspace_has_every_resource_and_parameter_of_amlhpc(cloud):
 
 def test_edits_that_azure_cannot_apply_in_place_are_named_and_the_rest_applies(cloud, task):
     small = {"name": "cpu", "size": "Standard_F4s_v2", "maxNodes": 2}
-    made = Made(
-        cloud,
-        task("deploy-workspace", *parameter_file(clusters=[small]), "--yes", "--json").json["workspace"],
-    )
+    file = parameter_file(clusters=[small], leastPrivilege=False)
+    made = Made(cloud, task("deploy-workspace", *file, "--yes", "--json").json["workspace"])
     prefixes = {"virtualNetwork": "10.5.0.0/16", "cluster": "10.5.1.0/24", "anf": "10.5.2.0/24"}
     large = small | {"size": "Standard_F72s_v2", "maxNodes": 9}
     file = parameter_file(
@@ -286,6 +275,12 @@ CPU = {"name": "cpu", "size": "Standard_F4s_v2", "maxNodes": 2}
         ({"storage": {"redundancy": "Standard_LRS"}}, [], "storage.redundancy must be one of GRS"),
         ({"logAnalyticsResourceId": "logs"}, [], "logAnalyticsResourceId is no resource ID"),
         ({"keyVault": {"sessionKeysVaultResourceId": ""}}, [], "is no resource ID"),
+        ({"tls": "off"}, [], "tls must be one of storage, vault"),
+        (
+            {"tls": "storage", "keyVault": {"sessionKeysVaultResourceId": VAULT_ID}},
+            [],
+            "Leave one out",
+        ),
         ({"existingNetwork": NETWORK | {"name": "/subscriptions/s/x"}}, [], "Give the name alone"),
         ({"existingNetwork": NETWORK}, [], "virtualNetworks/v/subnets/s\nPut your own"),
         ({"privateDependencies": True, "clusters": [CPU | {"size": "Standard_NC4as_T4_v3"}]}, [], "no GPU"),

@@ -21,13 +21,14 @@ from tests.infra.scenery import (
     rule,
     writes,
 )
-from tests.standin import network, policy, resources
+from tests.standin import network, policy, resources, storage
 from tests.standin.server import GROUP, GROUP_ID, SUBSCRIPTION, WORKSPACE, WORKSPACE_ID
 from tests.standin.workspace import SUBNET_ID, VAULT_ID, VNET_ID, cluster
 
 REGISTRY = f"{GROUP_ID}/providers/Microsoft.ContainerRegistry/registries/crscience"
 OPEN = {"workers-to-scheduler", "scheduler-to-workers", "workers-to-workers"}
 CLOSED = {"close-scheduler", "close-workers"}
+VAULT = ("--tls", "vault")
 
 
 def open_ports(site):
@@ -39,6 +40,7 @@ def open_ports(site):
 def healthy(site):
     resources.put(site, REGISTRY, {"properties": {"adminUserEnabled": False}})
     site.workspace["properties"]["containerRegistry"] = REGISTRY
+    storage.add_account(site)
     resources.assign(site, GROUP_ID, "cpu-identity", "acrPull")
     resources.assign(site, WORKSPACE_ID, "login-identity", "dataScientist")
     site.vault["properties"]["accessPolicies"] = [
@@ -60,10 +62,10 @@ def fields(site, name):
 
 
 def test_a_healthy_workspace_has_no_failure_and_nothing_is_written(healthy, cli):
-    lines = dict(line.split()[:2] for line in cli("doctor", "--tls").stdout.splitlines()[1:])
+    lines = dict(line.split()[:2] for line in cli("doctor", *VAULT).stdout.splitlines()[1:])
     assert lines.pop("other-secrets") == "warn"  # Its vault has access policies.
     assert len(lines) > 20 and set(lines.values()) == {"pass"}
-    assert writes(healthy) == []
+    assert [request.path.rpartition("/")[2] for request in writes(healthy)] == ["listSecrets"]
 
 
 def test_the_local_backend_has_nothing_to_fail(task):
@@ -89,7 +91,7 @@ def test_each_fault_fails_its_own_line_with_a_fix(healthy, task):
     fields(site, "login")["schedules"] = {
         "computeStartStop": [{"action": "Start", "status": "Enabled"}, nightly]
     }
-    failed, warned = (results(task, "--nodes", 9, "--tls", of=each) for each in ("fail", "warn"))
+    failed, warned = (results(task, "--nodes", 9, *VAULT, of=each) for each in ("fail", "warn"))
     assert warned.keys() == {"login-role", "idle-shutdown", "stop-schedule"}
     failed |= warned
     expected = {
@@ -171,11 +173,11 @@ def test_default_rules_and_no_group_leave_dask_open_to_all(healthy, task):
 def test_a_vault_that_uses_roles(healthy, task):
     healthy.vault["properties"]["enableRbacAuthorization"] = True
     healthy.permissions[VAULT_ID] = resources.ROLES["contributor"]
-    detail = results(task, "--tls")["key-vault"]
+    detail = results(task, *VAULT)["key-vault"]
     assert "Key Vault Secrets Officer" in detail and "Key Vault Secrets User" in detail
     healthy.permissions[VAULT_ID] = {"actions": ["*/read"], "dataActions": [f"{resources.SECRETS}/*"]}
     resources.assign(healthy, VAULT_ID, "cpu-identity", "keyVaultSecretsUser")
-    assert results(task, "--tls") == {}
+    assert results(task, *VAULT) == {}
 
 
 def test_what_a_role_hides_is_unknown_and_no_failure(healthy, task):
@@ -194,8 +196,9 @@ def test_what_a_role_hides_is_unknown_and_no_failure(healthy, task):
         "image-build",
         "vault-network",
         "other-secrets",
+        "storage-nodes",
     }
-    assert results(task, "--tls", of="unknown").keys() == hidden | OPEN | CLOSED
+    assert results(task, *VAULT, of="unknown").keys() == hidden | OPEN | CLOSED
     task("doctor")
 
 
@@ -243,11 +246,15 @@ def test_nodes_need_a_way_out(healthy, task):
 def test_nodes_must_reach_the_vault(healthy, task):
     vault = healthy.vault["properties"]
     vault["networkAcls"] = {"defaultAction": "Deny"}
-    assert "firewall does not admit" in results(task, of="warn")["vault-network"]
+    assert results(task, of="skip").keys() == {"key-vault", "vault-network"}
+    assert "firewall does not admit" in results(task, *VAULT)["vault-network"]
+    healthy.workspace["tags"] = {"AMLDASK-keys-vault": VAULT_ID}
+    assert list(results(task)) == ["vault-network"]
+    assert results(task, "--tls", "storage") == {}
     vault["networkAcls"]["virtualNetworkRules"] = [{"id": SUBNET_ID.lower()}]
-    assert results(task, "--tls") == {}
+    assert results(task, *VAULT) == {}
     vault["publicNetworkAccess"] = "Disabled"
-    assert list(results(task, "--tls")) == ["vault-network"]
+    assert list(results(task, *VAULT)) == ["vault-network"]
 
 
 def test_a_vaults_firewall_and_policy_are_not_missing_roles(site):
@@ -261,10 +268,11 @@ def test_a_vaults_firewall_and_policy_are_not_missing_roles(site):
 
 
 def test_a_guarded_registry_or_storage_account_needs_a_cluster_to_build_images(healthy, task):
-    storage = f"{GROUP_ID}/providers/Microsoft.Storage/storageAccounts/stscience"
-    resources.put(healthy, storage, {"properties": {"networkAcls": {"defaultAction": "Deny"}}})
+    storage.add_account(
+        healthy, networkAcls={"defaultAction": "Deny", "virtualNetworkRules": [{"id": SUBNET_ID}]}
+    )
     resources.get(healthy, REGISTRY)["properties"]["publicNetworkAccess"] = "Disabled"
-    healthy.workspace["properties"] |= {"storageAccount": storage, "imageBuildCompute": "gpu"}
+    healthy.workspace["properties"] |= {"imageBuildCompute": "gpu"}
     assert "guards crscience and stscience" in results(task)["image-build"]
     healthy.workspace["properties"]["imageBuildCompute"] = "cpu"
     assert results(task) == {}
@@ -273,5 +281,68 @@ def test_a_guarded_registry_or_storage_account_needs_a_cluster_to_build_images(h
 def test_any_identity_may_get_the_key_but_the_default_one_pulls_images(healthy, task):
     assigned = {"first": {"principalId": "stranger"}, "second": {"principalId": "cpu-identity"}}
     healthy.computes["cpu"]["identity"] = {"type": "UserAssigned", "userAssignedIdentities": assigned}
-    failed = results(task, "--tls")
+    failed = results(task, *VAULT)
     assert list(failed) == ["image-pull"] and "--assignee stranger" in failed["image-pull"]
+
+
+def test_the_caller_must_reach_storage_and_may_write_and_delete_there(healthy, task):
+    healthy.storage_refuses = "AuthorizationFailure"
+    failed = results(task)
+    assert list(failed) == ["storage-access"]
+    assert "firewall" in failed["storage-access"]
+    assert "firewall" in results(task, "--no-tls", of="warn")["storage-access"]
+
+    healthy.storage_refuses = None
+    healthy.signature_permissions = "rwl"
+    assert "may not delete" in results(task)["storage-access"]
+
+    healthy.identity_datastore = True
+    assert "login-identity has no role" in results(task)["storage-access"]
+    resources.assign(healthy, storage.ACCOUNT_ID, "login-identity", "storageBlobDataContributor")
+    assert "storage-access" in results(task, of="pass")
+    healthy.permissions[storage.ACCOUNT_ID] = {"actions": ["*/read"], "dataActions": ["*/read"]}
+    assert "but not write or delete" in results(task)["storage-access"]
+    assert {request.method for request in healthy.seen(None, "^/account")} == {"GET"}
+
+
+def test_nodes_need_an_identity_and_a_role_for_storage_that_goes_by_identity(healthy, task):
+    healthy.identity_datastore = True
+    resources.assign(healthy, storage.ACCOUNT_ID, "login-identity", "storageBlobDataContributor")
+    failed = results(task)
+    assert list(failed) == ["storage-nodes"]
+    assert '--assignee cpu-identity --role "Storage Blob Data Contributor"' in failed["storage-nodes"]
+    assert "storage-nodes" in results(task, "--no-tls", of="warn")
+    resources.assign(healthy, GROUP_ID, "cpu-identity", "storageBlobDataContributor")
+    assert results(task) == {}
+    healthy.computes["cpu"]["identity"] = None
+    assert "cluster cpu has none" in results(task)["storage-nodes"]
+
+
+def test_nodes_must_reach_the_blobs_of_the_storage_account(healthy, task):
+    def add_endpoint(service):
+        link = {"properties": {"privateLinkServiceId": storage.ACCOUNT_ID, "groupIds": [service]}}
+        placed = {"subnet": {"id": SUBNET_ID}, "privateLinkServiceConnections": [link]}
+        endpoint = f"{GROUP_ID}/providers/Microsoft.Network/privateEndpoints/{service}"
+        resources.put(healthy, endpoint, {"properties": placed})
+
+    storage.add_account(healthy, publicNetworkAccess="Disabled")
+    resources.get(healthy, VNET_ID)["properties"]["dhcpOptions"] = {"dnsServers": ["10.0.0.4"]}
+    add_endpoint("file")
+    assert "firewall does not admit" in results(task)["storage-nodes"]
+    add_endpoint("blob")
+    assert "through the private endpoint blob" in results(task, of="pass")["storage-nodes"]
+    healthy.computes["cpu"] = cluster("cpu", subnet=None)
+    assert "cpu has no subnet" in results(task)["storage-nodes"]
+
+
+def test_the_advice_on_other_secrets_follows_tls(healthy, task):
+    advice = results(task, of="warn")["other-secrets"]
+    assert "keep no key there" in advice
+    assert "az keyvault delete-policy" in advice and "--object-id cpu-identity" in advice
+    healthy.vault["properties"]["accessPolicies"][1]["permissions"]["keys"] = ["get"]
+    advice = results(task, *VAULT, of="warn")["other-secrets"]
+    assert "Change to `tls: storage`" in advice
+    assert "covers keys too" in advice and "delete-policy" not in advice
+    healthy.vault["properties"]["enableRbacAuthorization"] = True
+    resources.assign(healthy, VAULT_ID, "cpu-identity", "keyVaultSecretsUser")
+    assert "az role assignment delete --assignee cpu-identity" in results(task, of="warn")["other-secrets"]

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,38 +10,25 @@ from amldask.deploy.parameters import load_parameters
 from amldask.errors import AmlDaskError
 from tests.infra.scenery import (
     PERSON,
+    TEMPLATE,
     Made,
     az_deploy,
     deploy,
+    deploy_release,
     landing_zone,
     parameter_file,
     shipped,
     state,
     writes,
 )
-from tests.needs import need
 from tests.standin import resources
 from tests.standin.server import GROUP_ID, LOCATION
 from tests.standin.workspace import VAULT_ID
-from tests.support import ROOT
 
-TEMPLATE = "infra/amlhpc_simple.json"
 SAMPLE = ("--parameters", "sample")
 T4 = "standard NCASv3_T4 Family"
-CLUSTER_ROLES = {"acrPull", "storageBlobDataContributor", "keyVaultSecretsUser"}
-
-
-def released(path):
-    done = subprocess.run(["git", "-C", ROOT, "show", f"cd06094:{path}"], capture_output=True)
-    need(done.returncode == 0, "this checkout lacks the history of release 0.1.0")
-    return json.loads(done.stdout)
-
-
-def deploy_release(azure, file, **more):
-    values = {
-        key: each["value"] for key, each in released(f"infra/{file}.parameters.json")["parameters"].items()
-    }
-    return Made(azure, az_deploy(azure, released(TEMPLATE), **values | more)["workspaceName"])
+CLUSTER_ROLES = {"acrPull", "storageBlobDataContributor"}
+LOGIN_ROLES = {"reader", "dataScientist", "storageBlobDataContributor"}
 
 
 def close_old_series(azure):
@@ -67,7 +53,8 @@ def test_a_new_subscription_with_no_gpu_quota_gets_all_but_the_gpu_cluster(cloud
     close_old_series(cloud)
     made = deploy(task, cloud, "--parameters", file)
     assert made.computes.keys() == {"cpu", "login"} and "The cluster gpu is left out" in made.said
-    assert "keyVaultSecretsOfficer" in made.roles("login") and made.roles("cpu") == CLUSTER_ROLES
+    assert made.roles("login") - LOGIN_ROLES == ({"keyVaultSecretsOfficer"} if file == "hardened" else set())
+    assert made.roles("cpu") - CLUSTER_ROLES == ({"keyVaultSecretsUser"} if file == "hardened" else set())
     subnets = resources.children(cloud, made.network, "subnets")
     assert len(subnets) == 2 and all("networkSecurityGroup" in each["properties"] for each in subnets)
     assert_repeats(task, cloud, "--parameters", file)
@@ -92,10 +79,8 @@ def test_where_quota_cannot_be_read_a_failed_cluster_costs_no_other_compute_its_
     assert "quota were not checked" in said and "ClusterMinNodesExceedCoreQuota" in said
     [workspace] = resources.children(cloud, GROUP_ID, f"providers/{resources.ML}")
     made = Made(cloud, workspace["name"])
-    assert (
-        made.roles("login") >= {"contributor", "keyVaultSecretsOfficer"}
-        and made.roles("cpu") == CLUSTER_ROLES
-    )
+    assert made.roles("login") == LOGIN_ROLES
+    assert made.roles("cpu") == CLUSTER_ROLES
 
 
 @pytest.mark.parametrize("way", ["command", "az"])
@@ -107,7 +92,7 @@ def test_a_release_that_failed_for_want_of_gpu_quota_is_finished(cloud, task, wa
         made = Made(cloud, az_deploy(cloud, TEMPLATE, name="amlhpc", present={})["workspaceName"])
     else:
         made = deploy(task, cloud, *SAMPLE)
-    assert "contributor" in made.roles("login")
+    assert made.roles("login") == LOGIN_ROLES
 
 
 @pytest.mark.parametrize("file", ["sample", "hardened"])
@@ -116,7 +101,10 @@ def test_it_deploys_over_the_release_and_keeps_sizes_names_and_the_access_model(
     before = state(cloud)
     close_old_series(cloud)
     made = deploy(task, cloud, "--parameters", file)
-    assert state(cloud).keys() == before.keys()
+    assert before.keys() <= state(cloud).keys()
+    added = state(cloud).keys() - before.keys()
+    assert len(added) == (2 if file == "sample" else 0)  # The roles that replace Contributor.
+    assert all("/roleassignments/" in key for key in added)
     assert [made.fields(name)["vmSize"] for name in ("cpu", "login")] == [
         "Standard_F16s_v2",
         "Standard_F2s_v2",
@@ -126,7 +114,7 @@ def test_it_deploys_over_the_release_and_keeps_sizes_names_and_the_access_model(
     if file == "hardened":
         assert len(readers) == 2 and all("'amldask-'" in each["properties"]["condition"] for each in readers)
     else:
-        assert "they can get every secret" in made.said
+        assert "has an access policy on the secrets" in made.said
     assert_repeats(task, cloud, "--parameters", file)
 
     landing_zone(cloud)
@@ -154,14 +142,14 @@ def test_computes_that_are_made_again_get_their_roles(cloud, task, first, way):
     again(keep=["keyVault", "virtualNetwork"])
     again()
     assert made.computes["login"]["identity"]["principalId"] != principal
-    assert "contributor" in made.roles("login") and "acrPull" in made.roles("cpu")
+    assert made.roles("login") == LOGIN_ROLES and made.roles("cpu") == CLUSTER_ROLES
     assert made.rules["close-scheduler"]["destinationAddressPrefixes"] == ["10.0.1.5/32"]
 
 
 def test_a_role_that_somebody_assigned_by_hand_is_not_assigned_again(cloud, task):
     made = deploy(task, cloud, *SAMPLE)
     resources.assign(cloud, made.id, PERSON, "dataScientist")
-    deploy(task, cloud, *parameter_file(**shipped("sample"), loginUserObjectId=PERSON.upper()))
+    deploy(task, cloud, *parameter_file(**shipped("sample"), tls="vault", loginUserObjectId=PERSON.upper()))
     assert [role for _, who, role, _ in resources.assignments(cloud) if who.lower() == PERSON] == [
         "dataScientist",
         "keyVaultSecretsOfficer",
@@ -182,8 +170,8 @@ def test_sample_over_hardened_loosens_nothing(cloud, task, history):
         az_deploy(cloud, TEMPLATE, **shipped("sample"))
     else:
         made = deploy(task, cloud, *SAMPLE)
-        assert "hardened with leastPrivilege" in made.said and "hardened with privateNetwork" in made.said
-        assert "tls: true" in made.settings
+        assert "was deployed for `tls: vault`" in made.said and "hardened with privateNetwork" in made.said
+        assert "tls: vault" in made.settings
     assert "contributor" not in made.roles("login") and not made.fields("login")["enableNodePublicIp"]
     assert resources.get(cloud, made.id)["properties"]["publicNetworkAccess"] == "Disabled"
 
@@ -281,7 +269,7 @@ def test_a_reader_sees_all_that_widens_access(cloud, task, what_if):
     done = task("deploy-workspace", *file, "--what-if")
     for words in (
         "Allow TCP 22,50000 from Internet",
-        "Contributor to the instance login-",
+        "AzureML Data Scientist to the instance login-",
         "storageAccounts/st",
         "computes/gpu",
     ):
@@ -300,7 +288,13 @@ def test_the_team_s_own_vault_holds_the_keys_and_the_computes_get_nothing_on_the
     assert {scope for scope, _, role, _ in resources.assignments(cloud) if "keyVault" in role} == {keys}
     assert_repeats(task, cloud, *SAMPLE)
     Path("amldask.yaml").write_text(made.settings)
-    assert "You can keep TLS keys in keys" in task("doctor", "--tls").out
+    assert "tls: vault" in made.settings
+    assert "You can keep TLS keys in keys" in task("doctor").out
+
+    made = deploy(task, cloud, *parameter_file(**shipped("sample"), tls="storage"))
+    assert "tls: storage" in made.settings
+    assert f"--operation Delete --tags amldask-keys-vault={keys}" in made.said
+    assert made.said.count(f"az role assignment delete --ids {keys}/") == 3
 
 
 def test_a_value_may_be_a_key_vault_reference(cloud, task):
