@@ -118,7 +118,8 @@ def test_datastore_paths_data_assets_and_outputs_are_mounted_on_every_node(azure
     assert len(os.listdir(azure.storage / "workspaceblobstore/results")) == 2
     assert list(found.values()) == [["rain", "maps"]] * 2 and "experimental" not in said
     (job,) = azure.jobs.values()
-    assert {each["mode"] for each in job.definition["inputs"].values()} == {"ReadOnlyMount"}
+    inputs = job.definition["inputs"]
+    assert {inputs[name]["mode"] for name in inputs.keys() - {"private_file"}} == {"ReadOnlyMount"}
 
 
 def test_a_local_pool_mounts_a_folder_of_this_machine(task):

@@ -103,7 +103,7 @@ def test_orphans_are_ended_only_when_known_and_agreed(azure, task, monkeypatch):
         each["session"]: (each["owner"], each["scheduler_state"])
         for each in task.json("status", "--all-users")["sessions"]
     }
-    assert seen == {"dead": ("colleague", "gone"), "alive": ("colleague", "up")}
+    assert seen == {"dead": ("colleague", "gone"), "alive": ("colleague", "unknown")}
     assert "Pass --yes" in task("down", "--orphans", code=1).stderr
     assert len(azure.live_jobs()) == 2
     assert task.json("down", "--orphans", "--yes")["ended"] == [orphan]
@@ -132,5 +132,7 @@ def test_a_hundred_one_node_jobs_end_within_the_rate_limits(azure, task):
 
     assert len(task.json("down")["ended"]) == 100
 
-    assert len(azure.seen("POST")) == 100  # Azure Resource Manager allows bursts of 200 writes and 250 reads.
+    assert (
+        len(azure.seen("POST", "/cancel")) == 100
+    )  # Azure Resource Manager allows bursts of 200 writes and 250 reads.
     assert len(azure.seen("GET", "/jobs")) < 100

@@ -57,7 +57,7 @@ def test_a_worker_that_joins_but_cannot_be_dialled_fails_the_wait(azure, task, m
 
 
 def test_status_names_a_strangers_worker_that_cannot_be_dialled(task, dead_port):
-    address = task.json("scheduler-up")["scheduler"]
+    address = task.json("scheduler-up", "--no-tls")["scheduler"]
     where = ["--listen-address", "tcp://127.0.0.1:0", "--contact-address", f"tcp://127.0.0.1:{dead_port}"]
     subprocess.Popen(
         [BIN / "dask", "worker", address, "--no-nanny", "--no-dashboard", *where], stderr=subprocess.DEVNULL

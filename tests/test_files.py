@@ -79,7 +79,7 @@ KINDS = {
         "amldask.yaml",
         SETTINGS,
         some_settings,
-        (1800, None, True, (30000, 30100), {"GREETING": "café", "RATIO": "30:10"}, 2**32),
+        (1800, None, "vault", (30000, 30100), {"GREETING": "café", "RATIO": "30:10"}, 2**32),
     ),
     "azureml": ("config.json", AZUREML, workspace, Workspace("s", "g", "w")),
     "amlhpc": ("~/.amlhpc/config.json", AMLHPC, workspace, Workspace("s", "g", "w")),

@@ -317,7 +317,7 @@ def test_nothing_of_a_copy_lands_in_the_mount_though_it_came_from_there(share, a
 
     def files():
         found = (path for path in share.rglob("*") if "__pycache__" not in path.parts)
-        return {path: path.lstat().st_ctime_ns for path in found if not path.is_dir()}
+        return {path: (path.lstat().st_ino, path.lstat().st_mtime_ns) for path in found if not path.is_dir()}
 
     def state():
         import rain

@@ -127,4 +127,4 @@ def test_dask_cudas_worker_is_used_where_the_environment_has_it(azure, task):
         assert client.submit(lambda: 7, resources={"GPU": 1, "licence": 2, "pool-gpu": 1}).result() == 7
         joined = client.scheduler_info(n_workers=-1)["workers"]
     addresses = [*joined, *(worker["nanny"] for worker in joined.values())]
-    assert sorted(addresses) == [f"tcp://127.0.0.1:{port}" for port in range(31000, 31004)]
+    assert sorted(addresses) == [f"tls://127.0.0.1:{port}" for port in range(31000, 31004)]

@@ -124,7 +124,7 @@ def test_a_run_outlives_its_pools_lifetime_only_while_it_needs_no_worker(task):
         print("still here", flush=True)
         client.submit(abs, -1).result()
     """
-    done = task("run", write("late.py", script), "--nworkers", 1, "--lifetime", 15, code=1)
+    done = task("run", write("late.py", script), "--nworkers", 1, "--lifetime", "15s", code=1)
     assert done.stdout == "still here\n" and "lifetime is over" in done.stderr.partition("was stopped")[2]
 
 

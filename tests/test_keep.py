@@ -134,7 +134,7 @@ def test_a_scatter_a_map_and_a_wait_wake_a_session_whose_maker_still_ends_it(tas
 
 
 def test_each_limit_keeps_the_results_and_the_pool_waits_for_pool_up(task):
-    began = task("pool-up", *SMALL, "--lifetime", 15, "--no-wait") and time.time()
+    began = task("pool-up", *SMALL, "--lifetime", "15s", "--no-wait") and time.time()
     with connect() as client:
         futures, values = [], []
         for number, limit in enumerate(("lifetime", "idle", "budget"), 1):

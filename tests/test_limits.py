@@ -40,7 +40,7 @@ def test_the_idle_limit_waits_for_a_long_task_then_warns_and_ends_the_pools(azur
         after_lunch = client.submit(abs, -1)
         until(lambda: "no live pool. No task ran for 2s" in warnings_sent(client))
         after_lunch.cancel()
-    assert job.exit_codes() == [0, 0] and not azure.seen("POST")
+    assert job.exit_codes() == [0, 0] and not azure.seen("POST", "/cancel")
 
     azure.signed_out = False
     assert history(task)[job.name]["reason"] == "idle"
@@ -71,7 +71,7 @@ def test_the_idle_limit_counts_from_when_a_pool_joins(azure, task):
 
 def test_at_its_lifetime_a_pool_hands_over_and_never_comes_back(azure, task):
     task("pool-up", "--pool", "big", "--nworkers", 1, "--nthreads", 1)
-    (name,) = task.json("pool-up", "--nworkers", 1, "--lifetime", 20)["jobs"]
+    (name,) = task.json("pool-up", "--nworkers", 1, "--lifetime", "20s")["jobs"]
     job, azure.signed_out = azure.jobs[name], True
     with connect() as client:
         futures = client.scatter(list(range(10)), workers=workers_of(client, "-cpu-"))

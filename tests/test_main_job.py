@@ -150,7 +150,8 @@ def test_several_sessions_are_listed_and_none_is_guessed(task):
     with pytest.raises(AmlDaskError, match="one, two"):
         connect()
     with connect("two") as client:
-        assert (client.scheduler.address, client.dashboard_link) == (second["scheduler"], second["dashboard"])
+        assert client.scheduler.address == second["scheduler"].replace("tcp", "tls")
+        assert client.dashboard_link == second["dashboard"]
 
     task("down", "--all")
     assert task.json("status")["sessions"] == []

@@ -116,4 +116,4 @@ def test_bash_completes_tasks_and_flags(cli):
         return subprocess.check_output(["bash", "-c", program, "bash", "amldask", *words], text=True).split()
 
     assert offered("poo") == ["pool-up"]
-    assert sorted(offered("pool-up", "--no")) == ["--no-repeat-run", "--no-replace", "--no-wait", "--nodes"]
+    assert sorted(offered("pool-up", "--no-")) == ["--no-repeat-run", "--no-replace", "--no-tls", "--no-wait"]

@@ -23,12 +23,12 @@ def job(**given):
     return render_job(job_for(load_settings(scheduler="tcp://10.0.1.4:8786", **given)))
 
 
-def test_values_reach_the_nodes_and_nothing_that_a_reader_or_a_command_shows(azure, task):
+def test_values_reach_the_nodes_and_nothing_that_a_reader_or_a_command_shows(azure, cli, task):
     write("amldask.yaml", f"prologue: ['export FROM_PROLOGUE={SECRET}-3']")
     write(Path.home() / ".config/dask/a.yaml", f"array: {{note: {SECRET}-4}}")
     variables = {"DB_PASSWORD": f"{SECRET}-1", "DATABASE_URL": f"postgres://ada:{SECRET}-2@db/x", "A": "teal"}
     flags = [word for pair in variables.items() for word in ("--env", "=".join(pair))]
-    started = task("pool-up", "--nworkers", 1, *flags)
+    started = cli("pool-up", "--nworkers", 1, *flags)
     with connect() as client:
         on_node = client.submit(lambda: (dict(os.environ), __import__("dask").config.get("array.note")))
         found, note = on_node.result()

@@ -25,7 +25,7 @@ from amldask.settings.dask_config import shared_dask_config
 from tests.needs import need
 from tests.standin.runner import node_python
 from tests.standin.server import WORKSPACE_ID
-from tests.support import ROOT, write
+from tests.support import ROOT, node_spec, write
 
 VERSIONS = {"pandas": "2.2.3", "distributed": "2026.1.0", "dask": "2026.1.0", "lz4": "4.3.3"}
 
@@ -146,7 +146,9 @@ def test_a_conda_file_that_cannot_match_the_scheduler_is_refused_before_a_build(
 @pytest.mark.shared_folder
 def test_another_python_and_another_pandas_are_named_before_any_task(azure, task):
     pretend_node_has(azure, "pandas", "1.5.3")
-    older = f'#!/bin/sh\nexec {node_python()} -c "import asyncio, sys; sys.version_info = (3, 9, 0); $2"'
+    pretend = "import asyncio, runpy, sys; sys.version_info = (3, 9, 0); "
+    pretend += "sys.path.insert(0, sys.argv[1]); runpy._run_module_as_main('__main__', False)"
+    older = f'#!/bin/sh\nexec {node_python()} -c "{pretend}" "$1"'
     write("python", older).chmod(0o755)
     azure.node_variables["AMLDASK_NODE_PYTHON"] = os.path.abspath("python")
 
@@ -262,8 +264,7 @@ def test_variables_the_prologue_and_dasks_config_take_effect_and_no_key_travels(
     }
     assert (expected | {"MALLOC_TRIM_THRESHOLD_": "12345", "lower_case": "kept"}).items() <= at_start.items()
     (job,) = azure.jobs.values()
-    assert "PRIVATE-" not in json.dumps(job.definition)
-    assert said.count("looks like a secret") == 1 and "HF_TOKEN looks like a secret, and every reader" in said
+    assert "PRIVATE-" not in json.dumps([job.definition, node_spec(job)]) and "Warning" not in said
 
 
 def test_config_set_in_python_is_shared_and_dasks_defaults_are_not():

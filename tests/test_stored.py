@@ -120,6 +120,7 @@ def test_a_record_of_format_1_opens_whole_and_keeps_keys_that_are_not_known():
     record.edit("old", lambda unchanged: None)
     written = json.loads(path.read_text())
     assert written.pop("jobs")["job-1"].items() >= stored.pop("jobs")["job-1"].items()
+    assert written.pop("scheduler").items() >= stored.pop("scheduler").items()
     assert written.items() >= stored.items()
 
 

@@ -113,7 +113,7 @@ def test_a_project_with_mounts_and_outputs_on_serverless_nodes_ends_as_its_scrip
     done = task("submit", write("main.py", PROJECT), *flags, "--", *arguments, code=7)
 
     first, second, long, last = done.stdout.splitlines()
-    assert first == f"{json.dumps(arguments)} 2 tcp" and long == "x" * 200_000 and "connect()" in last
+    assert first == f"{json.dumps(arguments)} 2 tls" and long == "x" * 200_000 and "connect()" in last
     assert second == "[42, 42] None ['__init__.py', '_version.py']"
     assert "half\nall\n" in done.stderr and "main.py ended with exit code 7" in done.stderr
     (job,), stored = laptop.jobs.values(), laptop.storage / "workspaceblobstore"

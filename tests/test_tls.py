@@ -134,7 +134,8 @@ def test_a_plain_client_works_for_its_own_user_whatever_others_send(azure, task)
             client.submit(type("Own", (), {"add": lambda self: 1}), actor=True).result().add().result() == 1
         )
     with AMLCluster.from_name(session_status(task)["session"], shutdown_on_close=False) as attached:
-        with Client(attached.scheduler_address) as plain, Client(attached) as keyed:
+        plain, keyed = Client(attached.scheduler_address), Client(attached)
+        with plain, keyed:
             assert plain.submit(abs, -1).result() == keyed.scatter(1, direct=True).result() == 1
     with pytest.raises(OSError):
         Client(
@@ -223,6 +224,28 @@ def test_a_session_that_began_without_seeing_the_vaults_tag_buys_nothing(azure, 
     assert "began without it" in task("pool-up", code=1).stderr and not azure.jobs
 
 
+def test_nodes_that_cannot_use_storage_are_refused_before_anything_is_bought(azure, task):
+    azure.run_jobs, azure.identity_datastore = False, True
+    azure.computes["cpu"] = cluster("cpu") | {"identity": None}
+    write("a.py", "import amldask; amldask.shared_path('x')")
+    for words in (("pool-up",), ("submit", "a.py"), ("submit", "a.py", "--spot")):
+        said = task(*words, code=1).stderr
+        assert "goes by identity" in said and "Storage Blob Data Contributor" in said and "--no-tls" in said
+    write("amldask.yaml", "mounts: {/data: 'azureml://datastores/workspaceblobstore/paths/rain'}")
+    assert "could not mount /data" in task("pool-up", "--no-tls", code=1).stderr and not azure.jobs
+    os.remove("amldask.yaml")
+    task("submit", "a.py", "--no-tls", "--no-wait")
+    (job,) = azure.jobs.values()
+    assert not job.definition.get("inputs") and not job.definition.get("outputs")
+
+
+def test_storage_that_refuses_the_caller_is_one_error_and_leaves_nothing(azure, task):
+    azure.storage_refuses = "AuthorizationFailure"
+    said = task("pool-up", code=1).stderr
+    assert said.count("private file") == 1 and "may still bill" not in said and not azure.jobs
+    assert task.json("status")["sessions"] == []
+
+
 def test_a_cluster_that_cannot_read_the_vault_is_explained(azure, task):
     azure.computes["anonymous"] = cluster("anonymous") | {"identity": None}
     assert "has no managed identity" in task("pool-up", "--tls", "--pool", "anonymous", code=1).stderr
@@ -279,7 +302,7 @@ def test_a_standalone_scheduler_is_among_the_workers_ports_and_takes_no_plain_tc
         except OSError:
             print("only", address)
     """
-    with socket.create_server(("127.0.0.1", 31010)):
+    with socket.create_server(("127.0.0.1", 31010)):  # Something else has the last port, and never answers.
         flags = ("--nodes", 2, "--nworkers", 1, "--worker-ports", "31000:31010", "--spot", "--no-wait")
         task("submit", write("a.py", script), *flags)
         (job,) = azure.jobs.values()

@@ -93,7 +93,7 @@ def test_after_a_crash_a_session_has_its_limits_tls_spend_and_pools(azure, task)
 
 def test_a_pool_keeps_its_settings_until_down_clears_them(azure, task):
     azure.hold = True
-    flags = ["--pip", "pluggy>=1", "--env", "A=1", "--no-replace", "--lifetime", 2]
+    flags = ["--pip", "pluggy>=1", "--env", "A=1", "--no-replace", "--lifetime", "2s"]
     task("pool-up", "--session", "s", "--nodes", 2, "--no-wait", *flags)
     until(lambda: not azure.live_jobs())
 

@@ -15,7 +15,9 @@ from amldask.backends.azure.refusals import BLOB_ROLE, storage_refusal
 from amldask.backends.base import Backend, Compute
 from amldask.checks.verdict import Unknown
 from amldask.deploy import roles, topology
+from amldask.environment.software import HERE
 from amldask.errors import AmlDaskError, BackendError
+from amldask.jobs.spec import JobSpec
 from amldask.settings import Workspace
 
 ACCOUNTS = "Microsoft.Storage/storageAccounts"
@@ -56,6 +58,22 @@ class Store(NamedTuple):
     container: str
     #: The ID of the account's resource group, if the datastore records it.
     group: str = ""
+
+
+def check_job(backend: Backend, compute: Compute, job: JobSpec) -> None:
+    """Raises if the nodes could not get an input or an output, for which Azure ML would fail the job."""
+    if any("user_identity" in text for text in job.overrides.values()):  # It then reads as the caller.
+        return
+    if job.private and (problem := nodes_problem(backend, compute)):
+        raise AmlDaskError(
+            f"Nodes could not get the job's private file, and so neither its key nor your variables. "
+            f"{problem} Or give --no-tls, with which anyone in their network can run code as you."
+        )
+    if job.settings.environment == HERE and (problem := nodes_problem(backend, compute)):
+        raise AmlDaskError(f"Nodes could not get the copy of your environment. {problem}")
+    for place, uri in {**job.settings.mounts, **job.settings.outputs}.items():
+        if problem := nodes_problem(backend, compute, uri):
+            raise AmlDaskError(f"Nodes could not mount {place}. {problem}")
 
 
 def nodes_problem(backend: Backend, compute: Compute, uri: str = "") -> str:
@@ -117,10 +135,7 @@ def _list_private_files(access: Access) -> str | None:
     """Lists as an upload signs in. Returns the signature that it used, or None for the caller's token."""
     try:
         with explained(f"list {PRIVATE} in the datastore {storage.DATASTORE}"):
-            datastores = access.ml.datastores
-            from azure.ai.ml._artifacts._artifact_utilities import get_datastore_info
-
-            found = get_datastore_info(datastores, storage.DATASTORE)
+            found = storage.connection(access)
             credential = found["credential"]
             container = storage.container(access, found["account_url"], found["container_name"], credential)
             next(container.list_blobs(PRIVATE, results_per_page=1).by_page())

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 from amldask.backends.azure.access import explained
 from amldask.backends.azure.arm import Arm, Json, short
-from amldask.backends.azure.vault import VAULT_TAG, keys_vault_id
+from amldask.backends.azure.vault import keys_vault_id, names_vault
 from amldask.deploy.names import Place
 from amldask.errors import AmlDaskError, BackendError
 
@@ -78,8 +78,7 @@ def policy_removal(vault: Json, principal: str) -> str:
 
 def tagged_vault(workspace: Json) -> str:
     """The ID of the vault that the workspace's tag names for session keys, or nothing."""
-    tags = {name.lower(): value for name, value in (workspace.get("tags") or {}).items()}
-    return keys_vault_id(workspace) if tags.get(VAULT_TAG) else ""
+    return keys_vault_id(workspace) if names_vault(workspace.get("tags") or {}) else ""
 
 
 def require(arm: Arm, needs: Iterable[Need], fix: str) -> None:

@@ -53,15 +53,16 @@ def _secrets(job: JobSpec) -> Iterator[tuple[str, str]]:
 
 def _in_image(environment: Any) -> Iterator[tuple[str, str]]:
     """Azure ML builds an image from the job's own definition."""
-    for path, value in leaves(environment):
-        if "variables" in path and is_secret(path[-1], str(value)):
-            yield f"The variable {path[-1]} of the conda file", "Give it with --env."
-        elif holds_secret(str(value)):
-            yield (
-                "A URL in --pip or --environment",
-                "Install the package here and use `environment: here`, or have nodes install it: name an "
-                "--environment and add --install-at-boot.",
-            )
+    conda = environment.get("conda_file", {}) if isinstance(environment, dict) else {}
+    for name, value in (conda.get("variables") or {}).items():
+        if is_secret(name, str(value)):
+            yield f"The variable {name} of the conda file", "Give it with --env."
+    if holds_secret(str(environment)):
+        yield (
+            "A URL in --pip or --environment",
+            "Install the package here and use `environment: here`, or have nodes install it: name an "
+            "--environment and add --install-at-boot.",
+        )
 
 
 def _in_private_file(job: JobSpec) -> Iterator[str]:

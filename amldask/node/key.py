@@ -28,10 +28,10 @@ def security(key: str | None) -> Any:
     """Dask's Security for any role: mutual TLS with the key in this file, or plain TCP."""
     from distributed.security import Security
 
-    if key is None:
-        return Security(require_encryption=False)
+    # Every field is given, or Dask would take the user's own TLS settings, which only this machine has.
     paths = {f"tls_{role}_{part}": key for role in ROLES for part in ("cert", "key")}
-    return Security(require_encryption=True, tls_ca_file=key, **paths)
+    choices = dict.fromkeys(("tls_ciphers", "tls_min_version", "tls_max_version"))
+    return Security(require_encryption=bool(key), tls_ca_file=key, **paths, **choices)
 
 
 def client_settings(key: str | None) -> dict[str, str]:
@@ -90,7 +90,8 @@ def fetch_key(url: str, identities: list[str], folder: str) -> str:
 
 
 def save_key(key: str, folder: str) -> str:
-    handle, path = tempfile.mkstemp(suffix=".pem", dir=folder)
+    """Dask takes a path with a line break for the key itself."""
+    handle, path = tempfile.mkstemp(suffix=".pem", dir=None if "\n" in folder else folder)
     with os.fdopen(handle, "w") as file:
         file.write(key)
     return path

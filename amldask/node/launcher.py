@@ -395,8 +395,9 @@ class Node:
 
     def finish(self, stop: Stop) -> int:
         shutil.rmtree(self.scratch, ignore_errors=True)
-        with suppress(OSError):
-            os.unlink(os.environ.get("AMLDASK_NODE_COPY", ""))
+        for path in (self.key, os.environ.get("AMLDASK_NODE_COPY")):
+            with suppress(OSError):
+                os.unlink(path or "")
         ending = self.ending(stop)
         print(f"\n{EXIT_MARK}{json.dumps(ending)}\n", end="", flush=True)  # One write, on a line of its own.
         log(f"{'failed' if stop.code else 'stopped'}: {stop}")

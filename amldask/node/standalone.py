@@ -43,6 +43,8 @@ FLUSH_TIME = 1800.0
 OVERTIME = 90.0
 #: How many ports the scheduler may choose from. Only jobs that share a machine ever need a second.
 SCHEDULER_PORTS = 16
+#: Seconds for what listens on one of them to say who it is.
+GREETING_TIME = 5.0
 
 
 def launch_variable(name: str) -> str | None:
@@ -110,10 +112,11 @@ class Member(launcher.Node):
         """Raises OSError while the first node's listens on none of its ports."""
         for port in self.scheduler_ports:
             self.choose_port(port)
-            with suppress(ConnectionRefusedError, Stop, launcher.OtherKey):
+            with suppress(ConnectionRefusedError):
                 _, writer = await asyncio.wait_for(asyncio.open_connection(self.host, port), timeout)
                 writer.close()
-                return await super().identify(timeout, 1)
+                with suppress(OSError, Stop):  # It may be anything of another job's.
+                    return await super().identify(min(timeout, GREETING_TIME), 1)
         self.choose_port(self.scheduler_ports[0])
         raise OSError("nothing of this job's listens there")
 
@@ -239,6 +242,9 @@ class First(Member):
             with suppress(OSError), socket.create_server((self.host, port)):
                 return port
         raise Stop("The last ports of --worker-ports are all taken, so the scheduler has none. Change it.", 1)
+
+    async def find_scheduler(self, timeout: float) -> None:
+        await launcher.Node.identify(self, timeout, 1)
 
     def watched_processes(self) -> dict[int, bool]:
         return {**super().watched_processes(), **({self.child.process.pid: False} if self.child else {})}

@@ -26,7 +26,8 @@ def connect(session: str | None = None, **options: Any) -> Client:
     else:
         settings = load_settings(session=session)
     found = live_session(Lookup(settings, creating=False))
-    client = SessionClient(found.client.address, **{"security": tls.security(found.client.key), **options})
+    address = found.client.shown_address if options.get("security") is False else found.client.address
+    client = SessionClient(address, **{"security": tls.security(found.client.key), **options})
     client._link, client._session, client._in_run = status.links(found)["dashboard"], found, bool(in_run)
     return client
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from amldask.backends.azure.vault import names_vault
 from amldask.backends.base import Compute, Instance
-from amldask.checks import ceilings, preflight
+from amldask.checks import ceilings, preflight, storage
 from amldask.concurrency import in_thread
 from amldask.environment import code, here, software
 from amldask.environment.archive import Contents
@@ -95,7 +95,7 @@ class Scaling:
         preflight.check_size(self._stored().over(self.settings), self.least)
         if session.start_settings:
             sizing, _ = self._size(0, live=False)
-            render_job(self._spec(sizing, live=False))
+            self._check_job(self._spec(sizing, live=False), buys=True)
 
     def _apply(self) -> None:
         session = self.session
@@ -256,6 +256,12 @@ class Scaling:
             )
         return replace(spec, share=share).bound_to(own)
 
+    def _check_job(self, spec: JobSpec, buys: bool) -> None:
+        """A mistake in a template, or storage that nodes cannot use, shows before anything is bought."""
+        render_job(spec)
+        for compute in filter(None, (self._compute, self._fallback)) if buys else ():
+            storage.check_job(self.session.backend, compute, spec)
+
     def _with_copy(self, spec: JobSpec) -> JobSpec:
         """Local nodes need no copy, but `sync` needs to know what they started with."""
         if spec.settings.environment != software.HERE or (spec.share and here.obstacle()):
@@ -278,8 +284,9 @@ class Scaling:
         if other := self._fallback:
             differs = {"shared_memory": other.shared_memory, "identities": [*other.identities]}
             spec = replace(spec, fallback={"compute": other.name, **differs})
-        render_job(spec)  # A mistake in a template shows before anything is recorded.
-        if (settings.max_nodes or settings.nodes) > have:
+        buys = (settings.max_nodes or settings.nodes) > have
+        self._check_job(spec, buys)
+        if buys:
             self._say_set_aside(settings)
         spec = spec if live and before.spec else self._with_copy(spec)
         pool = Pool(name=settings.pool, layout=sizing.layout, offers=sizing.offers, price=self._compute.price)

@@ -18,7 +18,7 @@ from amldask.backends.azure import results
 from amldask.backends.azure.backend import AzureBackend
 from amldask.backends.azure.vault import names_vault
 from amldask.backends.base import BUILD_LOG, Compute
-from amldask.checks import ceilings
+from amldask.checks import ceilings, storage
 from amldask.control import tls
 from amldask.control.protocol import Change
 from amldask.environment import software
@@ -150,12 +150,15 @@ class Submission:
             standalone.warn_of_imports(spec, self.snapshot, self.say)
         spec = self._with_share(spec, compute)
         render_job(spec)  # A mistake in a template shows before anything is uploaded.
+        storage.check_job(session.backend, compute, spec)
         return spec
 
     def _with_share(self, spec: JobSpec, compute: Compute) -> JobSpec:
         if self.local or compute.has_identity:
             with suppress(AmlDaskError):
                 return replace(spec, shared=self.session.backend.shared_storage(self.session.owner))
+        if storage.nodes_problem(self.session.backend, compute):  # The mount would fail the job.
+            return spec
         return standalone.with_mounted_share(spec, self.snapshot)
 
     def _with_results_mount(self, spec: JobSpec, job: Job, compute: Compute, will_follow: bool) -> JobSpec:

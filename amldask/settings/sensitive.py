@@ -18,7 +18,7 @@ SECRET_VALUE = re.compile(
 HARMLESS = re.compile(r"(?i)|true|false|\d{1,4}|--[\w-]+")
 NAMES_A_FILE = re.compile(r"(?i)(file|path|dir)$")
 #: Where pip or a shell is to put in a variable's value, with the name that stands before a password.
-PLACEHOLDER = re.compile(r"(?:[\w.-]+:)?(?:\$\{?\w+\}?:?)+@|\w+=\$\{?\w+\}?")
+PLACEHOLDER = re.compile(r"(?:[\w.-]+:)?(?:\$\{?\w+\}?:?)+@|\w+=[\"']?[$`]")
 
 
 def holds_secret(text: str) -> bool:

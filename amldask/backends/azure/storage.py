@@ -110,12 +110,16 @@ def _blob(access: Access, name: str) -> Any:
     return _container(access).get_blob_client(f"{FOLDER}/{name}")
 
 
-def _container(access: Access) -> Any:
-    """Signed in as the SDK's own uploads are."""
+def connection(access: Access) -> dict[str, Any]:
+    """The datastore's place and credential, as the SDK's own uploads have them."""
     datastores = access.ml.datastores
     from azure.ai.ml._artifacts._artifact_utilities import get_datastore_info
 
-    store = get_datastore_info(datastores, DATASTORE)
+    return dict(get_datastore_info(datastores, DATASTORE))
+
+
+def _container(access: Access) -> Any:
+    store = connection(access)
     return container(access, store["account_url"], store["container_name"], store["credential"])
 
 
