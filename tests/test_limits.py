@@ -44,7 +44,7 @@ def test_the_idle_limit_waits_for_a_long_task_then_warns_and_ends_the_pools(azur
 
     azure.signed_out = False
     assert history(task)[job.name]["reason"] == "idle"
-    straggler = submit_file(azure, late, "late")
+    straggler = submit_file(azure, late.replace(os.environ["AMLDASK_HOME"], "deleted"), "late")
     until(lambda: straggler.status in ("Completed", "Canceled"))
     assert "after its pool had ended" in straggler.log()
     task("scheduler-up", "--idle-timeout", "off")
