@@ -59,6 +59,7 @@ class Fallbacks:
                 "scheduler_id",
                 "deadline",
                 "replaceable",
+                "private",
             )
             successor = Job(
                 compute=compute, price=price, replaces=job.lineage, **job.model_dump(include=set(fields))

@@ -131,8 +131,12 @@ class Handle:
         if (pool := session.pools.get((name or self.pool).lower())) and pool.spec:
             nodes = 1 if pool.one_node_jobs else max(pool.target.maximum, 1)
             spec = replace(describe.load(pool.spec), nodes=nodes)
-            return describe.until(spec, pool.deadline) if pool.deadline else spec
-        return rendering.with_copy(rendering.for_session(self._kept(name, nodes=1), session), None, self.say)
+            spec = describe.until(spec, pool.deadline) if pool.deadline else spec
+        else:
+            spec = rendering.with_copy(
+                rendering.for_session(self._kept(name, nodes=1), session), None, self.say
+            )
+        return rendering.with_private_file(spec, self.say)
 
     def wait_for_workers(self, wanted: int, timeout: float | None, stopped: threading.Event) -> int:
         return wait.wait_for_workers(self.session(), wanted, timeout, self.say, stopped, self._reported)
