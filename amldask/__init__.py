@@ -7,12 +7,12 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from amldask.environment.sources import SOURCES
 from amldask.errors import AmlDaskError
+from amldask.software.code.sources import SOURCES
 
 if TYPE_CHECKING:
     from amldask.cluster import AMLCluster
-    from amldask.manager import DaskManager
+    from amldask.manager.dask_manager import DaskManager
     from amldask.session.connect import connect
     from amldask.session.data import data_path
     from amldask.session.shared import shared_path
@@ -24,7 +24,7 @@ SOURCES.watch()  # At once, since a file may be edited long before the first cli
 # These import Dask, which a command such as `amldask --list` must not wait for.
 _HOMES = {
     "AMLCluster": "amldask.cluster",
-    "DaskManager": "amldask.manager",
+    "DaskManager": "amldask.manager.dask_manager",
     "connect": "amldask.session.connect",
     "data_path": "amldask.session.data",
     "shared_path": "amldask.session.shared",
@@ -39,7 +39,7 @@ def __getattr__(name: str) -> Any:
     collecting = gc.isenabled()
     gc.disable()  # Imports make no garbage, and looking for it takes a fifth of their time.
     try:
-        return getattr(import_module("amldask.session.inside" if inside else _HOMES[name]), name)
+        return getattr(import_module("amldask.standalone.inside" if inside else _HOMES[name]), name)
     finally:
         if collecting:
             gc.enable()

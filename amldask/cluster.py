@@ -25,7 +25,7 @@ from amldask.control import tls
 from amldask.control.ports import plain_address
 from amldask.errors import AmlDaskError, printable, require_linux
 from amldask.jobs.render import render_job
-from amldask.planning.words import shape
+from amldask.model.words import shape
 from amldask.session import LOCAL_NOTICE, client, data, logs, shared, status, wait
 from amldask.session.handle import Handle
 from amldask.session.session import Session

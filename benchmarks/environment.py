@@ -22,7 +22,7 @@ PYTHON = PREFIX / "bin" / "python"
 OFFLINE = ("install", "--quiet", "--disable-pip-version-check", "--no-index", "--find-links", WHEELS)
 PACK = """
 import pathlib, sys
-from amldask.environment.archive import Contents
+from amldask.software.copy.archive import Contents
 contents = Contents()
 size = contents.pack(pathlib.Path(sys.argv[1]), lambda done: None)[1]
 # Not ru_maxrss, which starts at the parent's peak.

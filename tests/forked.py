@@ -39,7 +39,7 @@ PRELOAD = (
     "rich.table",
     "amldask.cluster",
     "amldask.session.run",
-    "amldask.scheduler.main",
+    "amldask.serving",
     "amldask.backends.azure.transport",
 )
 
@@ -210,7 +210,8 @@ def warm_up():
     import inspect
 
     from amldask.backends.azure.backend import AzureBackend
-    from amldask.jobs import describe, render
+    from amldask.jobs import render
+    from amldask.session import builder
     from amldask.settings import load_settings, resolve_workspace
 
     with tempfile.TemporaryDirectory() as folder:
@@ -220,7 +221,7 @@ def warm_up():
         os.chdir(folder)
         backend = AzureBackend(resolve_workspace(settings := load_settings()))
         backend.compute("cpu"), backend.this_instance()
-        job = describe.describe(settings, "s", "tcp://127.0.0.1:1", False)
+        job = builder.describe(settings, "s", "tcp://127.0.0.1:1", False)
         job = replace(job, private_file=backend.store_private_file("private/job.zip", b""))
         backend.submit("job", render.render_job(job)), backend.delete_private_files(["private/"], [])
         backend.find(dask_session="s"), backend.cancel("job")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from amldask import AmlDaskError, connect
-from amldask.environment import code
+from amldask.software.code import bundling
 from tests.support import until, write
 
 
@@ -22,7 +22,7 @@ def names(*bundles):
 
 
 def packed(folder):
-    return names(code.pack_folder(Path(folder)))
+    return names(bundling.pack_folder(Path(folder)))
 
 
 def test_a_package_reaches_the_scheduler_and_early_late_and_restarted_workers(azure, task, monkeypatch):
@@ -143,7 +143,7 @@ def test_other_folders_that_cannot_be_sent(monkeypatch):
     with pytest.raises(AmlDaskError, match="is not UTF-8. Rename"):
         packed("project")
     os.rename(b"project/caf\xe9.py", "project/cafe.py")
-    monkeypatch.setattr(code, "MAX_FILES", 2)
+    monkeypatch.setattr(bundling, "MAX_FILES", 2)
     with pytest.raises(AmlDaskError, match="and 2 files"):
         packed("project")
 
@@ -163,7 +163,7 @@ def test_a_script_takes_along_what_it_imports_and_nothing_else():
     needed = ["both/__init__.py", "by_name.py", "package/table.csv", "spaced/module.py"]
     create(*needed, "both.py", "unused.py", "data/large.csv", "package/.env")
 
-    found = names(*code.pack_imports(write("main.py", script)))
+    found = names(*bundling.pack_imports(write("main.py", script)))
 
     assert found == sorted([*needed, "first.py", "second.py", "package/__init__.py", "package/inner.py"])
-    assert code.pack_imports(write("alone.py", "import os")) == []
+    assert bundling.pack_imports(write("alone.py", "import os")) == []

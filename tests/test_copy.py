@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from amldask import connect
-from amldask.environment import project
 from amldask.jobs.private import _launcher
+from amldask.software import project_files
 from tests.needs import need
 from tests.standin.nodes import disks_allowed
 from tests.support import write
@@ -22,8 +22,8 @@ from tests.test_here import SITE, Environment
 
 PACK = """
 import json, pathlib
-from amldask.environment.archive import Contents
-from amldask.session import copying
+from amldask.software.copy.archive import Contents
+from amldask.software.copy import copying
 contents, said = Contents(), []
 archive = copying.saved(contents, pathlib.Path("..").absolute(), said.append)
 print(json.dumps({"archive": archive, "said": " ".join(said), "summary": contents.summary()}))
@@ -228,7 +228,7 @@ def test_files_that_git_tracks_travel_whatever_it_ignores(kind, monkeypatch):
     write("pkg/build/untracked.txt", "")
     monkeypatch.setenv("PATH", "")
 
-    assert sorted(map(str, project.files(Path("pkg")))) == sorted([*tracked, "pkg/intended.csv"])
+    assert sorted(map(str, project_files.files(Path("pkg")))) == sorted([*tracked, "pkg/intended.csv"])
 
 
 def test_a_moved_copy_has_its_variables_scripts_and_edits_and_no_secret():
@@ -290,7 +290,7 @@ def test_a_node_names_each_difference_and_its_fix():
 def test_an_archive_of_a_release_without_manifests_still_starts():
     here = Environment()
     write(here.site / "tiny.py", "VERSION = 1")
-    copy = Copy(here, "from amldask.environment import archive; archive.MANIFEST = '/unread'\n")
+    copy = Copy(here, "from amldask.software.copy import archive; archive.MANIFEST = '/unread'\n")
 
     assert copy.answer("import tiny; print(tiny.VERSION)") == 1
 

@@ -4,10 +4,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from amldask.planning import policy
-from amldask.planning.decide import decide
-from amldask.planning.job import MOVES, Job, State, merged
-from amldask.planning.pool import Pool, Target
+from amldask.model import policy
+from amldask.model.decide import decide
+from amldask.model.job import MOVES, Job, State, merged
+from amldask.model.pool import Pool, Target
 
 JOB = st.integers(0, 20)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from amldask.environment import project
+from amldask.software import project_files
 from tests.needs import need
 from tests.standin import artifacts
 from tests.standin.nodes import disks_allowed, fuse_allowed
@@ -44,7 +44,9 @@ def script(text):
 def held(folder):
     """The text of each file, but for Dask's report and the folder's mark."""
     paths = {path.relative_to(folder).as_posix(): path for path in Path(folder).rglob("*") if path.is_file()}
-    return {name: path.read_text() for name, path in paths.items() if name not in (REPORT, project.RESULTS)}
+    return {
+        name: path.read_text() for name, path in paths.items() if name not in (REPORT, project_files.RESULTS)
+    }
 
 
 def test_every_file_of_a_failed_script_comes_back_and_all_nodes_share_outputs(azure, task, monkeypatch):
@@ -96,7 +98,7 @@ def test_every_file_of_a_failed_script_comes_back_and_all_nodes_share_outputs(az
     result = task.json("download", "--output", "project/copy")
     assert (result["session"], result["files"]) == ("first", sorted([*expected, REPORT]))
     assert held(result["output"]) == expected
-    assert not [path for path in project.files(Path.cwd()) if {"copy", "first"} & set(path.parts)]
+    assert not [path for path in project_files.files(Path.cwd()) if {"copy", "first"} & set(path.parts)]
 
 
 @pytest.mark.parametrize("fault", ["refused", pytest.param("no renames", marks=pytest.mark.slow)])

@@ -15,7 +15,7 @@ import pytest
 from distributed import Client, Event, wait
 
 from amldask import AMLCluster, AmlDaskError, connect
-from amldask.environment import code
+from amldask.software.code import bundling
 from tests.support import plain_scheduler, session_status, until, warnings_sent, write
 
 SMALL = ("--nworkers", 1, "--nthreads", 2)
@@ -103,7 +103,7 @@ def test_an_edit_restarts_only_what_imported_it_and_old_keys_give_nothing_old(az
 
 
 def test_what_stands_in_the_way_of_a_change_is_named_and_nothing_is_lost(azure, task, load, monkeypatch):
-    monkeypatch.setattr("amldask.control.protocol.WORK_TIME", 1)
+    monkeypatch.setattr("amldask.model.protocol.WORK_TIME", 1)
     task("pool-up", *SMALL)
     source = (
         "class Thing:\n    value = {}\ndef f(*_): return Thing.value\ndef blocked(event): return event.wait()"
@@ -258,7 +258,7 @@ def test_keys_follow_content_and_an_edit_that_was_not_seen_is_refused(task):
 
 
 def test_every_client_of_a_cluster_sends_its_modules(azure, load, monkeypatch):
-    monkeypatch.setattr(code, "MAX_BYTES", 2**21)
+    monkeypatch.setattr(bundling, "MAX_BYTES", 2**21)
     source = "import time\ndef f(): return time.sleep(0.2) or {}"
     mylib = load("mylib", source.format(1))
 

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from amldask import AmlDaskError
-from amldask.environment.conda import read_conda_file
-from amldask.environment.requirements import requirement_lines
 from amldask.settings import Workspace, files, load_settings, resolve_workspace
+from amldask.software.image.conda import read_conda_file
+from amldask.software.image.requirements import requirement_lines
 
 SETTINGS = """\
     idle_timeout: 30m

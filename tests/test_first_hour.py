@@ -16,9 +16,9 @@ from amldask import AmlDaskError, connect
 from amldask.backends.azure.access import Access
 from amldask.backends.azure.compute import read_compute, read_errors, read_instance
 from amldask.checks.preflight import check_packages
-from amldask.environment.software import CPU_IMAGE, GPU_IMAGE
 from amldask.settings import Workspace, load_settings
 from amldask.settings.workspace import resolve_workspace
+from amldask.software.image.image import CPU_IMAGE, GPU_IMAGE
 from tests.needs import need, need_program
 from tests.standin.nodes import disks_allowed
 from tests.standin.server import GROUP, GROUP_ID, SUBSCRIPTION, WORKSPACE, WORKSPACE_ID, Refusal

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from amldask import connect
-from amldask.environment.software import CPU_IMAGE, GPU_IMAGE
 from amldask.node.prepare import visible_gpus
+from amldask.software.image.image import CPU_IMAGE, GPU_IMAGE
 from tests.needs import TOOLS, need
 from tests.standin.workspace import cluster
 from tests.support import write

@@ -189,7 +189,7 @@ def test_what_cannot_be_copied_is_refused_before_anything_is_bought_and_init_kno
     assert "\nenvironment:" not in here.amldask("init", "--output", "-").stdout
     assert not azure.jobs and not uploads(azure)
 
-    check = "import sys, platform; {}; from amldask.environment.here import obstacle; print(obstacle())"
+    check = "import sys, platform; {}; from amldask.software.copy.here import obstacle; print(obstacle())"
     for change, cause in (
         ("sys.base_prefix = '/usr'", "the system's Python"),
         ("platform.machine = lambda: 'aarch64'", "Linux on aarch64"),

@@ -13,9 +13,9 @@ import pytest
 import yaml
 from distributed import Client
 
-from amldask.jobs.describe import describe
 from amldask.jobs.render import render_job
 from amldask.node.messages import EXIT_MARK
+from amldask.session.builder import describe
 from amldask.settings import load_settings
 from tests.support import free_port, plain_scheduler
 

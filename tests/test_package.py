@@ -18,18 +18,19 @@ LAYERS = [
     "discovery",
     "cluster",
     "manager",
-    "mapping",
     "accounts",
+    "standalone",
     "session",
-    "scheduler",
+    "serving",
     "checks",
     "deploy",
+    "software",
+    "scheduler",
     "control",
     "jobs",
-    "environment",
     "backends",
     "store",
-    "planning",
+    "model",
     "settings",
     "concurrency",
     "assets",
@@ -59,7 +60,9 @@ def imports(path):
 def test_imports_point_down():
     wrong = []
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
-        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        layer = (
+            "__main__" if path.stem == "__main__" else path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        )
         for name in imports(path):
             top, _, rest = name.partition(".")
             if top == "amldask":

@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from amldask.planning.policy import (
+from amldask.model.policy import (
     CRASH_LIMIT,
     Decision,
     Node,

@@ -15,10 +15,10 @@ from distributed import Client, get_worker
 
 from amldask import AMLCluster, AmlDaskError, connect, shared_path
 from amldask.control.ports import plain_address
-from amldask.environment import code
-from amldask.environment.conda import read_conda_file
-from amldask.environment.requirements import requirement_lines
 from amldask.settings.dask_config import shared_dask_config
+from amldask.software.code import bundling
+from amldask.software.image.conda import read_conda_file
+from amldask.software.image.requirements import requirement_lines
 from tests.support import until, workers_of, write
 from tests.test_software import VERSIONS, conda_file, pip_lines
 
@@ -94,7 +94,10 @@ def test_an_ignored_module_travels_only_if_another_imports_it():
     write("rain/__init__.py", "from . import _version\nimport rain.proto.drop")
     for name in ("_version", "proto/__init__", "proto/drop", "private"):
         write(f"rain/{name}.py", "")
-    for bundle in (code.pack_folder(Path("rain")), *code.pack_imports(write("main.py", "import rain"))):
+    for bundle in (
+        bundling.pack_folder(Path("rain")),
+        *bundling.pack_imports(write("main.py", "import rain")),
+    ):
         names = bundle["files"]
         assert sorted(Path(name).stem for name in names) == ["__init__", "__init__", "_version", "drop"]
 

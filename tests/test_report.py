@@ -11,8 +11,8 @@ import pytest
 from amldask import AMLCluster, connect
 from amldask.accounts.advice import advise
 from amldask.accounts.report import events, spend
-from amldask.planning.account import closing_line
-from amldask.planning.job import Job, Price
+from amldask.model.account import closing_line
+from amldask.model.job import Job, Price
 from amldask.store.timeline import Load, Stretch
 from tests.browser import RENDERED, chromium
 from tests.support import session_status, until, warnings_sent, write

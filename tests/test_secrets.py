@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from amldask import AmlDaskError, connect
-from amldask.environment.snapshot import Snapshot
 from amldask.jobs.render import render_job
 from amldask.session.rendering import job_for
-from amldask.session.standalone import rendered
 from amldask.settings import load_settings
+from amldask.standalone.rendering import rendered
+from amldask.standalone.snapshot import Snapshot
 from tests.support import write
 
 SECRET = "hunter2hunter2"

@@ -13,7 +13,7 @@ from amldask.checks.preflight import check_lifetime
 from amldask.cli.init import starter_text
 from amldask.cli.up import POOL_KEYS
 from amldask.control.client import SchedulerClient
-from amldask.jobs import describe
+from amldask.session import builder
 from amldask.settings import Settings, Workspace, load_settings, resolve_workspace, values
 from amldask.settings.layers import ADDITIVE, flag
 from amldask.settings.model import PoolSettings
@@ -113,8 +113,8 @@ def test_limits_only_ever_come_down(monkeypatch):
     monkeypatch.setenv("AMLDASK_LIMITS", "{nodes: 99, lifetime: 1h}")
     settings = load_settings(limits={"nodes": 50, "lifetime": "off"})
 
-    assert (settings.limits.nodes, describe.lifetime(settings)) == (8, 3600)
-    assert describe.lifetime(load_settings(lifetime="10m")) == 600
+    assert (settings.limits.nodes, builder.lifetime(settings)) == (8, 3600)
+    assert builder.lifetime(load_settings(lifetime="10m")) == 600
     for too_long in ("61m", "off"):
         with pytest.raises(AmlDaskError, match="ceiling of 1h"):
             check_lifetime(load_settings(lifetime=too_long))

@@ -16,12 +16,13 @@ import pytest
 from azure.ai.ml import load_job
 
 from amldask import AmlDaskError, connect
-from amldask.environment import software
-from amldask.jobs.describe import PYTHON, describe
 from amldask.jobs.private import LAUNCHER_MODULES, STANDALONE_MODULES
 from amldask.jobs.render import render_job
+from amldask.session.builder import describe
 from amldask.settings import load_settings
 from amldask.settings.dask_config import shared_dask_config
+from amldask.software.image import image
+from amldask.software.image.versions import PYTHON
 from tests.needs import need
 from tests.standin.runner import node_python
 from tests.standin.server import WORKSPACE_ID
@@ -62,7 +63,7 @@ def test_the_default_environment_pins_what_is_installed_here():
 def test_the_order_of_packages_never_costs_a_new_image():
     first = environment(pip=["b==1", "A_a==2"])
     second = environment(dict(reversed(VERSIONS.items())), pip=["a-a == 2", "b==1"], nodes=5, env=["A=b"])
-    assert (first.image, first.conda_file["dependencies"][:2]) == (software.CPU_IMAGE, ["python=3.12", "pip"])
+    assert (first.image, first.conda_file["dependencies"][:2]) == (image.CPU_IMAGE, ["python=3.12", "pip"])
     assert first.version == second.version != environment(pip=["b==2", "a-a==2"]).version
 
 

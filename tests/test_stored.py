@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from amldask import AmlDaskError, DaskManager
-from amldask.mapping import checkpoint, identity
+from amldask.manager import checkpoint, identity
 from amldask.store import files, record, usage
 from tests.standin.server import GROUP, SUBSCRIPTION, WORKSPACE
 from tests.support import exported, private_file, session_status, write

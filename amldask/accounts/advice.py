@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Sequence
 
-from amldask.planning.job import Job
-from amldask.planning.words import count, duration
+from amldask.model.job import Job
+from amldask.model.words import count, duration
 from amldask.store.timeline import Stretch
 
 #: Shares of a worker's memory limit: at which Dask starts to spill to disk, and at which it pauses.

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from amldask.backends.azure.history import Entry
-from amldask.planning.words import count, duration
+from amldask.model.words import count, duration
 from amldask.settings.model import Ceilings
 from amldask.settings.tags import LIFETIME_TAG, NODES_TAG
 

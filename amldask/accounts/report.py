@@ -19,10 +19,10 @@ from jinja2 import Environment
 from amldask.accounts.advice import PAUSE, advise
 from amldask.assets import asset_folder
 from amldask.errors import printable
-from amldask.planning.account import Account
-from amldask.planning.cost import weight
-from amldask.planning.job import Job
-from amldask.planning.words import amount, count, duration, size
+from amldask.model.account import Account
+from amldask.model.cost import weight
+from amldask.model.job import Job
+from amldask.model.words import amount, count, duration, size
 from amldask.settings.values import NODE_HOURS, Budget
 from amldask.store.timeline import Load, Stretch
 

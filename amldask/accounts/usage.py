@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from amldask.backends.azure.history import Entry
 from amldask.errors import AmlDaskError, excerpt, printable
-from amldask.planning.job import FINAL_STATUSES, Price
-from amldask.planning.words import count
+from amldask.model.job import FINAL_STATUSES, Price
+from amldask.model.words import count
 
 DAY = 86400
 #: A job in one of these that has no start time has simply had no node.

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from amldask.model.job import FINAL_STATUSES, Job, Price, State
 from amldask.node.messages import Shared
-from amldask.planning.job import FINAL_STATUSES, Job, Price, State
 from amldask.settings import Workspace, values
 
 #: Among a job's logs, that of its image build. The others are named by rank.

@@ -18,8 +18,8 @@ import yaml
 
 from amldask.backends.base import Compute, Instance, labelled
 from amldask.errors import BackendError
+from amldask.model.job import Job
 from amldask.node.messages import Shared
-from amldask.planning.job import Job
 from amldask.settings import Workspace, set_aside
 from amldask.store import files
 

@@ -12,7 +12,7 @@ from amldask.backends.azure.access import Access
 from amldask.backends.azure.arm import Arm, Json, short
 from amldask.backends.azure.compute import read_compute
 from amldask.backends.azure.vault import keys_vault_id
-from amldask.checks import ceilings, flows, identities, preflight, storage
+from amldask.checks import flows, identities, preflight, storage
 from amldask.checks.verdict import Check, Skip, Unknown, run_check
 from amldask.deploy import reach, roles
 from amldask.deploy.names import network_of
@@ -27,6 +27,7 @@ from amldask.deploy.topology import (
     read_networks,
 )
 from amldask.errors import AmlDaskError, BackendError, suggestion
+from amldask.jobs import ceilings
 from amldask.settings import Settings, Workspace
 
 SUBMIT = "Microsoft.MachineLearningServices/workspaces/jobs/write"

@@ -8,16 +8,16 @@ from itertools import product
 from pathlib import Path, PurePosixPath
 
 from amldask.backends.base import Compute, Instance
-from amldask.environment import software
-from amldask.environment.conda import read_conda_file
-from amldask.environment.conflicts import refuse_conflicts
-from amldask.environment.requirements import requirement_lines
 from amldask.errors import AmlDaskError
-from amldask.jobs.describe import PYTHON, installed_versions
+from amldask.model.words import count, duration, size
 from amldask.node.layout import Layout, port_shortage
-from amldask.planning.words import count, duration, size
 from amldask.settings import Settings
 from amldask.settings.layers import is_conda_file
+from amldask.software.image import image
+from amldask.software.image.conda import read_conda_file
+from amldask.software.image.conflicts import refuse_conflicts
+from amldask.software.image.requirements import requirement_lines
+from amldask.software.image.versions import PYTHON, installed_versions
 
 DAY = 86400
 
@@ -85,7 +85,7 @@ def check_local(settings: Settings, layout: Layout, nodes: int) -> Iterator[str]
     for place, folder in settings.outputs.items():
         if not Path(folder).is_absolute():
             raise AmlDaskError(f"outputs: on the local backend {place} needs a full path, not {folder!r}.")
-    if settings.environment != software.HERE and (settings.environment or settings.pip):
+    if settings.environment != image.HERE and (settings.environment or settings.pip):
         yield "Local nodes run in this Python: nothing is built or installed for --environment or --pip."
 
 
@@ -182,8 +182,8 @@ def check_packages(settings: Settings) -> str:
         return "The environment is given, and each node checks it."
     chosen = requirement_lines(settings.pip)
     conda = read_conda_file(Path(settings.environment)) if settings.environment else None
-    needs = software.choose_software(PYTHON, installed_versions(), chosen)
-    lines = software.built_environment(needs, False, conda)["conda_file"]["dependencies"][-1]["pip"]
+    needs = image.choose_software(PYTHON, installed_versions(), chosen)
+    lines = image.built_environment(needs, False, conda)["conda_file"]["dependencies"][-1]["pip"]
     refuse_conflicts(lines, ours=needs.advised)
     return "The versions pinned for the nodes fit together."
 

@@ -15,10 +15,10 @@ from amldask.backends.azure.refusals import BLOB_ROLE, storage_refusal
 from amldask.backends.base import Backend, Compute
 from amldask.checks.verdict import Unknown
 from amldask.deploy import roles, topology
-from amldask.environment.software import HERE
 from amldask.errors import AmlDaskError, BackendError
-from amldask.jobs.spec import JobSpec
+from amldask.model.spec import JobSpec
 from amldask.settings import Workspace
+from amldask.software.image.image import HERE
 
 ACCOUNTS = "Microsoft.Storage/storageAccounts"
 BLOBS = f"{ACCOUNTS}/blobServices/containers/blobs"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from amldask.cli.command import JSON, Failure, Flag, command
 from amldask.cli.output import confirm, print_json, print_table, say, show, write_output
 from amldask.errors import AmlDaskError
-from amldask.planning.words import amount, count
+from amldask.model.words import amount, count
 from amldask.settings import Settings, resolve_workspace
 from amldask.settings.tags import LIFETIME_TAG, NODES_TAG
 
@@ -80,9 +80,8 @@ def reap(settings: Settings, what_if: bool, yes: bool, json: bool) -> None:
     """End anyone's Dask jobs that break the ceilings in the workspace's tags, but for steps of pipelines."""
     from amldask.accounts.reap import choose
     from amldask.backends.azure import history
-    from amldask.checks import ceilings
-    from amldask.jobs import actions
-    from amldask.planning.job import Job
+    from amldask.jobs import actions, ceilings
+    from amldask.model.job import Job
     from amldask.session import stop
 
     azure, tell = _azure(settings, "reap"), say if json else show

@@ -15,7 +15,7 @@ from typing import Any
 from amldask.cli.command import spare_the_collector
 from amldask.cli.output import say, show
 from amldask.errors import AmlDaskError, require_linux
-from amldask.jobs.spec import JobSpec, new_session_name
+from amldask.model.spec import JobSpec, new_session_name
 from amldask.settings import load_settings, values
 
 #: Seconds for a scheduler that a script has only just put in the background.
@@ -94,9 +94,10 @@ def dask_up(argv: Sequence[str] | None = None) -> None:
 
     from amldask.concurrency import wait_until
     from amldask.control.client import SchedulerClient
-    from amldask.environment.software import DASK, Software
+    from amldask.model.spec import Software
     from amldask.session.lookup import Lookup
     from amldask.session.scale import Scaling
+    from amldask.software.image.image import DASK
 
     def as_amlhpc(job: JobSpec) -> JobSpec:
         """It installs Dask at boot and nothing else, and takes whichever Python the image has."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from amldask.cli.command import ALL, JSON, Failure, Flag, command, timeout_seconds
 from amldask.cli.output import confirm, name_backend, print_json, say, show
 from amldask.errors import AmlDaskError
-from amldask.planning.words import count
+from amldask.model.words import count
 from amldask.settings import Settings
 
 if TYPE_CHECKING:

@@ -14,8 +14,8 @@ from amldask.settings import Settings
 def download(settings: Settings, output: str | None, json: bool) -> None:
     """Bring the files of a standalone job that has ended: your latest, or a session's. It resumes."""
     from amldask.session import stop
-    from amldask.session.download import Download, find_job
     from amldask.session.lookup import Lookup
+    from amldask.standalone.download import Download, find_job
 
     lookup = Lookup(settings, creating=False)
     backend, job = find_job(lookup, say)

@@ -91,7 +91,7 @@ def _plain(value: str) -> str:
 @command(flags={"output": Flag("The file to write, or - for stdout (default: amldask.yaml).")})
 def init(settings: Settings, output: str | None) -> None:
     """Write a commented amldask.yaml, with the workspace filled in if one is found."""
-    from amldask.environment.archive import can_be_copied
+    from amldask.software.copy.archive import can_be_copied
 
     output = output or "amldask.yaml"
     if output != "-" and Path(output).exists():

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from amldask.cli.output import print_table, show
-from amldask.planning.words import count, duration
+from amldask.model.words import count, duration
 from amldask.session.status import POOL_HEADINGS, pool_row
 
 Entry = Mapping[str, Any]

@@ -14,7 +14,7 @@ from amldask.errors import AmlDaskError
 from amldask.settings import Settings
 
 if TYPE_CHECKING:
-    from amldask.session.submit import Submission
+    from amldask.standalone.submit import Submission
 
 
 @command(
@@ -44,7 +44,7 @@ def submit(settings: Settings, script: str, timeout: str | None, no_wait: bool, 
     """Run a script and its cluster as one job, from any machine. It exits as the script did."""
     from amldask.session import run, wait
     from amldask.session.lookup import Lookup
-    from amldask.session.submit import Submission, Unfollowed
+    from amldask.standalone.submit import Submission, Unfollowed
 
     deadline = time.monotonic() + (timeout_seconds(timeout, wait.TIMEOUT) or math.inf)
     lookup = Lookup(settings)

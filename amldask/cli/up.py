@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from amldask.cli.command import JSON, Failure, Flag, command, fail, script_arguments, timeout_seconds
 from amldask.cli.output import print_json, progress_line, say, show, write_output
 from amldask.errors import AmlDaskError
-from amldask.planning.words import count
+from amldask.model.words import count
 from amldask.settings import Settings
 from amldask.settings.model import LIMIT_KEYS, SIZE_KEYS
 
@@ -46,9 +46,9 @@ TIMEOUT = Flag("How long to wait for the workers before cancelling what was subm
 )
 def scheduler_up(settings: Settings, foreground: bool, json: bool) -> None:
     """Start a session's scheduler and print its address; on a live session, change its limits."""
-    from amldask.environment import code
     from amldask.session import start, status
     from amldask.session.lookup import Lookup
+    from amldask.software.code import bundling
 
     def announce(session: Session) -> None:
         links = status.links(session)
@@ -64,7 +64,7 @@ def scheduler_up(settings: Settings, foreground: bool, json: bool) -> None:
             show(session.client.shown_address)
 
     lookup = Lookup(settings.model_copy(update={"scheduler": None}))
-    bundles = [code.pack_folder(settings.code)] if settings.code else []
+    bundles = [bundling.pack_folder(settings.code)] if settings.code else []
     if foreground:
         if bundles:
             say("Code is not sent to a scheduler in the foreground until `pool-up`.")
@@ -145,7 +145,7 @@ def render(
 
     workspace = resolve_workspace(settings) if json else None
     if standalone:
-        from amldask.session.standalone import rendered
+        from amldask.standalone.rendering import rendered
 
         job = rendered(settings, Path(standalone), script_arguments(), output, component, say)
     elif component:
@@ -186,7 +186,7 @@ def render(
 )
 def run(settings: Settings, script: str, timeout: str | None, detach: bool, json: bool) -> None:
     """Run a script on a session of its own, then end the session. It exits as the script did."""
-    from amldask.jobs.spec import new_session_name
+    from amldask.model.spec import new_session_name
     from amldask.session import run as running
     from amldask.session import wait
     from amldask.session.lookup import Lookup

@@ -8,33 +8,27 @@ import socket
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from amldask.control import plain, plain_code, protocol1, tls
+from amldask.control import plain, tls
 from amldask.control.ports import host_and_port, plain_address, probe
-from amldask.control.protocol import (
-    CODE_PROTOCOL,
+from amldask.errors import AmlDaskError, SchedulerError
+from amldask.model.protocol import (
     PROTOCOL,
-    WORK_TIME,
     About,
     Change,
-    CodeReply,
-    CodeRequest,
     Drain,
     Reply,
     Snapshot,
 )
-from amldask.errors import AmlDaskError, SchedulerError
 from amldask.node.messages import NO_KEY
 
 #: Seconds for an answer that takes a healthy scheduler no time.
 TIMEOUT = 15.0
-#: Seconds for a change of code. Each of its steps has a shorter limit in the scheduler.
-CODE_TIME = 3600.0
 ANOTHER = "another scheduler has its address"
 
 
@@ -153,8 +147,8 @@ class SchedulerClient:
             about = None if found is None else About.model_validate(found)
         except ValidationError:
             raise self._foreign("what it says of itself cannot be read") from None
-        if about and not 1 <= about.protocol <= PROTOCOL:
-            raise self._foreign(f"it speaks protocol {about.protocol}, and this one at most {PROTOCOL}")
+        if about and about.protocol != PROTOCOL:
+            raise self._foreign(f"it speaks protocol {about.protocol}, and this one {PROTOCOL}")
         return about
 
     def versions(self) -> tuple[str, dict[str, str]]:
@@ -166,29 +160,23 @@ class SchedulerClient:
         return python, {name: re.sub(r"\+.*", "", version) for name, version in packages.items() if version}
 
     def snapshot(self, seconds: float = TIMEOUT) -> Snapshot:
-        if (about := self.about(seconds)) is None:
+        if self.about(seconds) is None:
             return plain.snapshot(self, seconds)
         try:
-            if about.protocol == 1:
-                return protocol1.snapshot(self, about, seconds)
             return Snapshot.model_validate_json(self.ask("amldask_snapshot", seconds))
         except (ValidationError, KeyError, TypeError):
             raise self._foreign("its snapshot cannot be read") from None
 
     def change(self, change: Change, seconds: float = TIMEOUT) -> Reply:
         """A plain scheduler keeps nothing."""
-        if (about := self.about(seconds)) is None:
+        if self.about(seconds) is None:
             return Reply()
-        if about.protocol == 1:
-            return protocol1.change(self, change, seconds)
         return Reply.model_validate_json(self.ask("amldask_change", seconds, change=change.model_dump_json()))
 
     def drain(self, drain: Drain) -> Reply:
         longer = None if drain.timeout is None else drain.timeout + 5
-        if (about := self.about()) is None:
+        if self.about() is None:
             return plain.drain(self, drain, longer)
-        if about.protocol == 1:
-            return protocol1.drain(self, drain, longer)
         return Reply.model_validate_json(self.ask("amldask_drain", longer, drain=drain.model_dump_json()))
 
     def unreachable(self, jobs: Sequence[str]) -> str | None:
@@ -198,19 +186,3 @@ class SchedulerClient:
     def modules(self) -> dict[str, str]:
         """The modules that clients have sent, each with its import folder."""
         return {name: about["root"] for name, about in self.ask("amldask_modules").items()}
-
-    def send_code(self, request: CodeRequest, say: Callable[[str], None]) -> CodeReply:
-        """The scheduler hands it to its workers, present and later."""
-        if (about := self.about()) is None or about.protocol < CODE_PROTOCOL:
-            self.ask(partial(plain_code.send, bundles=request["bundles"]), CODE_TIME)
-            return CodeReply()
-        request = {**request, "work_time": WORK_TIME}
-        reply: CodeReply = self.ask("amldask_code", CODE_TIME, request={**request, "probe": True})
-        if reply.get("waits"):
-            say(reply["waits"])
-            reply = self.ask("amldask_code", CODE_TIME, request=request)
-        if reply.get("refusal"):
-            raise AmlDaskError(reply["refusal"])
-        for note in reply.get("notes", ()):
-            say(note)
-        return reply

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from amldask.control.ports import blocked_flow
-from amldask.control.protocol import Drain, Reply, Snapshot, Workers
 from amldask.errors import SchedulerError
+from amldask.model.protocol import Drain, Reply, Snapshot, Workers
 from amldask.node.messages import Origin
 
 if TYPE_CHECKING:

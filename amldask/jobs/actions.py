@@ -11,12 +11,12 @@ from dataclasses import dataclass, field, replace
 from amldask.backends.base import Backend
 from amldask.concurrency import in_parallel
 from amldask.errors import AmlDaskError, BackendError
-from amldask.jobs import describe, private
-from amldask.jobs.spec import JobSpec
+from amldask.jobs import private
+from amldask.model.decide import Decision
+from amldask.model.job import ABSENT, ENDING_STATUSES, FINAL_STATUSES, Job
+from amldask.model.pool import Pool
+from amldask.model.spec import JobSpec, with_deadline
 from amldask.node.messages import Project
-from amldask.planning.decide import Decision
-from amldask.planning.job import ABSENT, ENDING_STATUSES, FINAL_STATUSES, Job
-from amldask.planning.pool import Pool
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def submit(backend: Backend, spec: JobSpec, jobs: Sequence[Job], key: str | None
             return
         sized = replace(spec, nodes=job.nodes, **(spec.fallback if job.compute else {}))
         try:
-            job.learn(_submit_one(backend, job.name, describe.until(sized, job.deadline)))
+            job.learn(_submit_one(backend, job.name, with_deadline(sized, job.deadline)))
         except BackendError as error:
             with suppress(BackendError):  # If the reply was lost, the job may exist all the same.
                 if seen := backend.get(job.name):

@@ -10,8 +10,8 @@ from contextlib import suppress
 from amldask.backends.base import BUILD_LOG, Backend
 from amldask.concurrency import in_parallel
 from amldask.errors import AmlDaskError, BackendError, printable
+from amldask.model.job import FINAL_STATUSES, NO_LOG, Job, Reason
 from amldask.node.messages import EXIT_MARK, Exit
-from amldask.planning.job import FINAL_STATUSES, NO_LOG, Job, Reason
 
 #: How much of a log is read, and how many of its lines are quoted.
 TAIL_BYTES, TAIL_LINES = 16 * 1024, 15

@@ -19,7 +19,7 @@ from typing import Any
 
 import amldask.node
 from amldask.errors import AmlDaskError
-from amldask.jobs.spec import JobSpec
+from amldask.model.spec import JobSpec
 from amldask.node.messages import KEY_FILE, SPEC_FILE
 from amldask.settings import set_aside
 

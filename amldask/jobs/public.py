@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from amldask.errors import AmlDaskError
-from amldask.jobs.spec import JobSpec
+from amldask.model.spec import JobSpec
 from amldask.settings.dask_config import leaves
 from amldask.settings.sensitive import holds_secret, is_secret
 

@@ -15,7 +15,7 @@ import yaml
 from amldask.assets import asset_folder
 from amldask.errors import AmlDaskError
 from amldask.jobs import private, public
-from amldask.jobs.spec import JobSpec
+from amldask.model.spec import JobSpec
 from amldask.node.messages import PRIVATE_VARIABLE
 from amldask.settings.files import parse_yaml, read_text
 

@@ -24,7 +24,7 @@ from distributed import get_worker, utils
 
 #: Begins every name that is added to a scheduler or a worker. Both outlive their clients, which may be of
 #: other versions, so change it whenever a message changes.
-PROTOCOL = "amldask_map1"
+PROTOCOL = "amldask_map2"
 
 
 class _Slot:

@@ -4,6 +4,6 @@ import gc
 
 gc.disable()  # Until it is up. Imports make no garbage, and looking for it takes a fifth of their time.
 
-from amldask.scheduler.main import main  # noqa: E402
+from amldask.serving import main  # noqa: E402
 
 main()

@@ -6,11 +6,12 @@ import asyncio
 import time
 from contextlib import suppress
 
-from amldask.control.protocol import Change, Drain, Reply, Snapshot
-from amldask.jobs.describe import installed_versions
-from amldask.planning import cost
-from amldask.planning.job import Job, State
-from amldask.planning.pool import Pool
+from amldask.model import cost
+from amldask.model.job import Job, State
+from amldask.model.pool import Pool
+from amldask.model.protocol import Change, Drain, Reply, Snapshot
+from amldask.model.session import Limits
+from amldask.node import shared
 from amldask.scheduler import listener
 from amldask.scheduler.autoscaler import Autoscaler
 from amldask.scheduler.drain import drain as drain_jobs
@@ -19,13 +20,9 @@ from amldask.scheduler.hung import HungTasks
 from amldask.scheduler.limits import LimitChecks
 from amldask.scheduler.nodes import Nodes
 from amldask.scheduler.reconcile import Reconciler
-from amldask.scheduler.restart import Restarts
 from amldask.scheduler.server import EXIT_TIME, SessionScheduler
 from amldask.scheduler.sleep import Sleep
-from amldask.scheduler.software import Software
 from amldask.scheduler.stalls import Stalls
-from amldask.scheduler.updates import Updates
-from amldask.store.record import Limits
 
 
 class Api:
@@ -35,12 +32,10 @@ class Api:
         self.hung = HungTasks(scheduler, self.limits)
         self.reconciler = Reconciler(scheduler, Autoscaler(scheduler, self.nodes))
         self.stalls = Stalls(scheduler, self.reconciler)
-        self.software = Software(scheduler)
-        self.updates = Updates(scheduler, self.software, Restarts(scheduler, self.stalls))
         self.fallbacks = Fallbacks(scheduler, self.reconciler)
         self.sleep = Sleep(scheduler, self.reconciler, self.stalls)
         listener.refuse_direct_scatter(scheduler)
-        for operation in (self.snapshot, self.versions, self.change, self.drain):
+        for operation in (self.snapshot, self.change, self.drain):
             scheduler.handlers[f"amldask_{operation.__name__}"] = operation
 
     def step(self) -> None:
@@ -79,14 +74,6 @@ class Api:
             kept_bytes=self.scheduler.keeper.nbytes,
             kept=self.scheduler.keeper.summary(),
         ).model_dump_json()
-
-    def versions(self) -> dict[str, str]:
-        """Dask as this process runs it, which an upgrade of the files on disk does not change."""
-        import dask
-        import distributed
-
-        running = {module.__name__: module.__version__.partition("+")[0] for module in (dask, distributed)}
-        return installed_versions() | running
 
     async def change(self, change: str) -> str:
         request = Change.model_validate_json(change)
@@ -144,7 +131,8 @@ class Api:
             self._take(job)
         for pool in request.pools:
             state.put_pool(pool)
-            self.software.take(pool)
+            if place := (pool.spec or {}).get("shared"):  # Some graphs open their files on the scheduler.
+                shared.configure(place)
             if not pool.ended:  # Only a drain shrinks a fixed pool, so jobs that others added stay.
                 pool.add(max(state.staying(pool) - pool.target.maximum, 0))
             self.reconciler.obstacles.pop(pool.key, None)

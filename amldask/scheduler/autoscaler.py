@@ -8,9 +8,9 @@ from functools import cached_property
 
 from distributed.scheduler import WorkerState
 
-from amldask.planning import cost, policy
-from amldask.planning.job import Job, State
-from amldask.planning.pool import Pool
+from amldask.model import cost, policy
+from amldask.model.job import Job, State
+from amldask.model.pool import Pool
 from amldask.scheduler import dask_internals, demand
 from amldask.scheduler.demand import Demand, Needs
 from amldask.scheduler.drain import room

@@ -9,8 +9,8 @@ from typing import Any
 
 from distributed.diagnostics.plugin import SchedulerPlugin
 
+from amldask.model.policy import Work
 from amldask.node.evaluation import PROTOCOL
-from amldask.planning.policy import Work
 
 #: The resources that a task needs, or None if it is tied to workers or hosts, which no new node can be.
 Needs = tuple[tuple[str, float], ...] | None

@@ -14,8 +14,8 @@ from typing import Any
 
 from distributed.core import Status
 
-from amldask.planning.job import Job, Reason, State
-from amldask.planning.words import count, size
+from amldask.model.job import Job, Reason, State
+from amldask.model.words import count, size
 from amldask.scheduler import dask_internals
 from amldask.scheduler.keeper import total
 from amldask.scheduler.server import EXIT_TIME, SessionScheduler

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 
-from amldask.planning import cost
-from amldask.planning.job import Job, State
-from amldask.planning.pool import LOSS_LIMIT, Fallback, Pool
-from amldask.planning.words import duration
+from amldask.model import cost
+from amldask.model.job import Job, State
+from amldask.model.pool import LOSS_LIMIT, Fallback, Pool
+from amldask.model.words import duration
 from amldask.scheduler.reconcile import Reconciler
 from amldask.scheduler.server import SessionScheduler
 

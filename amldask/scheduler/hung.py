@@ -6,8 +6,8 @@ import asyncio
 import pickle
 import time
 
+from amldask.model.words import count, duration
 from amldask.node import hung
-from amldask.planning.words import count, duration
 from amldask.scheduler import dask_internals, demand
 from amldask.scheduler.limits import NOTICE, LimitChecks
 from amldask.scheduler.server import SessionScheduler

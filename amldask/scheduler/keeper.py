@@ -22,7 +22,7 @@ from distributed.diagnostics.plugin import SchedulerPlugin
 from distributed.protocol import Serialized
 from distributed.scheduler import TaskState, WorkerState
 
-from amldask.planning.words import count, kept_until, size, some
+from amldask.model.words import count, kept_until, size, some
 from amldask.scheduler import dask_internals
 from amldask.store import kept
 

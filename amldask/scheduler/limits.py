@@ -10,10 +10,10 @@ from contextlib import suppress
 from distributed.core import Status
 from distributed.scheduler import WorkerState
 
-from amldask.planning import cost
-from amldask.planning.decide import LIFETIME_OVER
-from amldask.planning.job import Job, Reason
-from amldask.planning.words import duration
+from amldask.model import cost
+from amldask.model.decide import LIFETIME_OVER
+from amldask.model.job import Job, Reason
+from amldask.model.words import duration
 from amldask.scheduler.demand import any_task
 from amldask.scheduler.drain import drain, fence, release, room, stranded
 from amldask.scheduler.keeper import seconds_to_copy

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 import cloudpickle
 from distributed.scheduler import KilledWorker, TaskState, WorkerState
 
-from amldask.planning.pool import Pool
-from amldask.planning.words import size
+from amldask.model.pool import Pool
+from amldask.model.words import size
 from amldask.scheduler import dask_internals
 from amldask.scheduler.demand import Needs, can_run, needs_of, runs_map
 from amldask.scheduler.state import Node

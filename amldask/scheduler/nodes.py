@@ -14,12 +14,12 @@ from distributed.diagnostics.plugin import SchedulerPlugin
 from distributed.scheduler import Scheduler, WorkerState
 
 from amldask.control.ports import blocked_flow, probe
+from amldask.model import cost
+from amldask.model.job import Job, State
+from amldask.model.pool import Pool
+from amldask.model.words import duration
 from amldask.node.layout import Layout
 from amldask.node.messages import About, WatchReply
-from amldask.planning import cost
-from amldask.planning.job import Job, State
-from amldask.planning.pool import Pool
-from amldask.planning.words import duration
 from amldask.scheduler import dask_internals
 from amldask.scheduler.server import SessionScheduler
 from amldask.scheduler.state import Node

@@ -14,12 +14,13 @@ from pathlib import Path
 
 from amldask import backends
 from amldask.errors import AmlDaskError, BackendError
-from amldask.jobs import actions, causes, describe
-from amldask.planning import cost
-from amldask.planning.decide import Decision, decide
-from amldask.planning.job import ABSENT, ENDING_STATUSES, FINAL_STATUSES, Job, State
-from amldask.planning.pool import Pool
-from amldask.planning.words import count
+from amldask.jobs import actions, causes
+from amldask.model import cost
+from amldask.model.decide import Decision, decide
+from amldask.model.job import ABSENT, ENDING_STATUSES, FINAL_STATUSES, Job, State
+from amldask.model.pool import Pool
+from amldask.model.spec import load_spec
+from amldask.model.words import count
 from amldask.scheduler.autoscaler import Autoscaler
 from amldask.scheduler.drain import drain
 from amldask.scheduler.server import SessionScheduler
@@ -116,7 +117,7 @@ class Reconciler:
     def _act(self, pool: Pool, decision: Decision) -> None:
         jobs = self.state.jobs
         if decision.submit and pool.spec:
-            for job in actions.new_jobs(pool, describe.load(pool.spec), decision):
+            for job in actions.new_jobs(pool, load_spec(pool.spec), decision):
                 self.state.put(job)
                 self.unsent.add(job.name)
         if decision.cancel:
@@ -177,7 +178,7 @@ class Reconciler:
                 continue
             async with self.sending:
                 await self.state.save()  # Recorded first, so that `down` finds them whatever happens next.
-                spec = describe.load(pool.spec)
+                spec = load_spec(pool.spec)
                 errors = await asyncio.to_thread(actions.submit, self.backend, spec, jobs, self.state.key)
             for job in jobs:
                 error = errors.get(job.name)

@@ -5,23 +5,22 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import sys
 import time
-from collections.abc import Collection, Coroutine, Iterable
+from collections.abc import Callable, Collection, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any
 
 from distributed.core import Status
 from distributed.scheduler import Scheduler, TaskState, WorkerState
 
-from amldask.control.protocol import PROTOCOL, About
 from amldask.errors import printable
-from amldask.jobs.describe import PYTHON
+from amldask.model.job import Job, Reason, State
+from amldask.model.protocol import PROTOCOL, About
 from amldask.node.messages import FOLDER_ANNOTATION, Origin
-from amldask.planning.job import Job, Reason, State
 from amldask.scheduler import dask_internals, listener
 from amldask.scheduler.keeper import Keeper
 from amldask.scheduler.memory import OutOfMemory
-from amldask.scheduler.outdated import Outdated
 from amldask.scheduler.set_up import SetUp
 from amldask.scheduler.state import Node, SessionState
 
@@ -49,14 +48,16 @@ class SessionScheduler(Scheduler):
         self.restarting = False
         #: This process's working folder, once it has followed a client's.
         self._folder = ""
+        #: Each gets a graph, the keys that are wanted of it and its client, and raises to refuse it.
+        self.graph_checks: list[Callable[[Any, Any, str], None]] = []
         self._spawned: set[asyncio.Future[Any]] = set()
         super().__init__(dashboard=False, **options)
         self.id = scheduler_id
         record = session.record
-        self._about = About(session=record.session, owner=record.owner, python=PYTHON, protocol=PROTOCOL)
+        python = "{}.{}".format(*sys.version_info)
+        self._about = About(session=record.session, owner=record.owner, python=python, protocol=PROTOCOL)
         self.keeper = Keeper(self, record.scheduler.address if record.scheduler else "")
         self.out_of_memory = OutOfMemory(self)
-        self.outdated = Outdated(self)
         self.set_up = SetUp(self)
         dask_internals.LazyDashboard(self)
 
@@ -207,7 +208,8 @@ class SessionScheduler(Scheduler):
         stream = self.client_comms.get(graph["client"])
         if graph.get("actors") and stream and listener.lacks_key(stream.comm, self):
             raise RuntimeError(f"An actor {listener.NEEDS_CONNECT}")
-        self.outdated.check(graph["dsk"], graph["keys"], graph["client"])
+        for check in self.graph_checks:
+            check(graph["dsk"], graph["keys"], graph["client"])
         return super()._create_taskstate_from_graph(**graph)
 
     def _task_to_msg(self, ts: TaskState) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from distributed.core import Status
 from distributed.diagnostics.plugin import SchedulerPlugin
 from distributed.scheduler import WorkerState
 
-from amldask.planning.words import duration, size
+from amldask.model.words import duration, size
 from amldask.scheduler import dask_internals
 
 if TYPE_CHECKING:

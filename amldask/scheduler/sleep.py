@@ -12,10 +12,10 @@ from typing import Any
 from distributed.core import Status
 
 from amldask.errors import AmlDaskError
-from amldask.planning import policy
-from amldask.planning.job import State
-from amldask.planning.pool import Pool
-from amldask.planning.words import duration
+from amldask.model import policy
+from amldask.model.job import State
+from amldask.model.pool import Pool
+from amldask.model.words import duration
 from amldask.scheduler import dask_internals, demand
 from amldask.scheduler.drain import stranded
 from amldask.scheduler.keeper import RETRY

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from itertools import chain, islice
 
-from amldask.planning.job import State
-from amldask.planning.words import count
+from amldask.model.job import State
+from amldask.model.words import count
 from amldask.scheduler.demand import Needs, can_run, manager_backlog, needs_of
 from amldask.scheduler.reconcile import Reconciler
 from amldask.scheduler.server import SessionScheduler

@@ -9,14 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from amldask.control.protocol import Workers
 from amldask.errors import AmlDaskError
+from amldask.model.job import Job, Reason, State
+from amldask.model.pool import Pool
+from amldask.model.protocol import Workers
+from amldask.model.session import Limits
 from amldask.node.layout import Layout
-from amldask.planning.job import Job, Reason, State
-from amldask.planning.pool import Pool
 from amldask.store import record as records
 from amldask.store import usage
-from amldask.store.record import KEPT_JOBS, Limits, Record
+from amldask.store.record import KEPT_JOBS, Record
 
 if TYPE_CHECKING:
     from distributed.scheduler import WorkerState

@@ -7,9 +7,9 @@ import time
 from concurrent.futures import Future
 
 from amldask.backends.base import Backend
-from amldask.checks import ceilings
 from amldask.concurrency import in_thread
 from amldask.errors import AmlDaskError
+from amldask.jobs import ceilings
 from amldask.store.record import Record
 
 log = logging.getLogger("amldask")

@@ -1,10 +1,8 @@
 """The user's operations. Tasks and AMLCluster are two thin faces of these."""
 
-from collections.abc import Callable
 from functools import cache
 
-#: Tells the user something that is not a result.
-Say = Callable[[str], None]
+from amldask.model.words import Say
 
 #: Tells `connect()` in a script which session is that of its `run`.
 RUN_VARIABLE = "AMLDASK_NODE_RUN"

@@ -19,11 +19,11 @@ from dask._task_spec import convert_legacy_graph
 from dask.utils import parse_timedelta, typename
 from distributed import Client
 
-from amldask.environment.loaded import LoadedCode
 from amldask.errors import AmlDaskError
-from amldask.planning.words import held_by_old_code
-from amldask.session import classes, keys
-from amldask.session.sender import Sender
+from amldask.model.words import held_by_old_code
+from amldask.software.code import classes, keys
+from amldask.software.code.loaded import LoadedCode
+from amldask.software.code.sender import Sender
 
 if TYPE_CHECKING:
     from amldask.session.session import Session

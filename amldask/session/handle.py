@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from amldask.checks import ceilings
-from amldask.control.protocol import Change
 from amldask.errors import AmlDaskError
-from amldask.jobs import describe
-from amldask.jobs.spec import JobSpec
-from amldask.session import Say, rendering, start, sync, undo, wait
+from amldask.jobs import ceilings
+from amldask.model.protocol import Change
+from amldask.model.spec import JobSpec, load_spec, with_deadline
+from amldask.model.words import Say
+from amldask.session import rendering, start, sync, undo, wait
 from amldask.session.connect import live_session
 from amldask.session.lookup import Lookup, restored_records
 from amldask.session.scale import Scaling
@@ -130,8 +130,8 @@ class Handle:
         session.reload()
         if (pool := session.pools.get((name or self.pool).lower())) and pool.spec:
             nodes = 1 if pool.one_node_jobs else max(pool.target.maximum, 1)
-            spec = replace(describe.load(pool.spec), nodes=nodes)
-            spec = describe.until(spec, pool.deadline) if pool.deadline else spec
+            spec = replace(load_spec(pool.spec), nodes=nodes)
+            spec = with_deadline(spec, pool.deadline) if pool.deadline else spec
         else:
             spec = rendering.with_copy(
                 rendering.for_session(self._kept(name, nodes=1), session), None, self.say

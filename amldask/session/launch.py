@@ -15,18 +15,21 @@ from typing import NoReturn
 from amldask.concurrency import wait_until
 from amldask.control import process, tls
 from amldask.control.ports import host_and_port
-from amldask.control.protocol import Change
-from amldask.environment import code
 from amldask.errors import AmlDaskError, SchedulerError
-from amldask.jobs.spec import secret_name
-from amldask.planning.pool import Pool
-from amldask.session import Say, addresses, private_files
+from amldask.model.pool import Pool
+from amldask.model.protocol import Change
+from amldask.model.session import SchedulerRecord
+from amldask.model.spec import secret_name
+from amldask.model.words import Say
+from amldask.session import addresses, private_files
 from amldask.session.session import Session
 from amldask.settings import Settings, set_aside
 from amldask.settings.dask_config import shared_dask_config
 from amldask.settings.stored import Stored
-from amldask.store import files, layers, record, usage
-from amldask.store.record import FORMAT, KEPT_JOBS, Record, SchedulerRecord
+from amldask.software.code import bundling
+from amldask.software.sync import chain, sending
+from amldask.store import files, record, usage
+from amldask.store.record import FORMAT, KEPT_JOBS, Record
 
 START_TIME = 180.0
 
@@ -73,7 +76,7 @@ def start(
         wait_for_scheduler(session)
     for folder in folders:
         try:
-            session.client.send_code({"bundles": [code.pack_folder(Path(folder))]}, say)
+            sending.send(session.client, {"bundles": [bundling.pack_folder(Path(folder))]}, say)
         except AmlDaskError as error:
             say(f"Warning: the session's code is not sent again. {error}")
 
@@ -143,7 +146,7 @@ def _prepare(
     }
     port, dashboard_port = addresses.choose_ports(settings, host, local, taken)
     private_files.delete(session)  # Of the session's dead scheduler.
-    layers.clear(session.name)
+    chain.clear(session.name)
     scheduler_id, scheme = f"Scheduler-{uuid.uuid4()}", "tcp" if settings.tls == "off" else "tls"
     own = SchedulerRecord(
         address=f"{scheme}://{host}:{port}", id=scheduler_id, dashboard_port=dashboard_port, tls=settings.tls

@@ -11,7 +11,7 @@ from amldask.backends.base import BUILD_LOG
 from amldask.concurrency import checked, in_parallel
 from amldask.control import process
 from amldask.errors import AmlDaskError, printable
-from amldask.planning.job import ABSENT, UNKNOWN
+from amldask.model.job import ABSENT, UNKNOWN
 from amldask.session.session import Session
 from amldask.store import files
 

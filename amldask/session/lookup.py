@@ -16,8 +16,8 @@ from amldask.backends.base import Backend
 from amldask.concurrency import in_parallel, wait_until
 from amldask.control import process, tls
 from amldask.errors import AmlDaskError
-from amldask.planning.job import ABSENT, Job
-from amldask.session import Say
+from amldask.model.job import ABSENT, Job
+from amldask.model.words import Say
 from amldask.session.session import Session
 from amldask.settings import Settings, Workspace, resolve_workspace
 from amldask.settings.workspace import PARTS, workspace_parts

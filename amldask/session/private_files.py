@@ -7,8 +7,8 @@ from contextlib import suppress
 from amldask.control import tls
 from amldask.errors import AmlDaskError
 from amldask.jobs import private
-from amldask.jobs.spec import secret_name
-from amldask.planning.job import ABSENT
+from amldask.model.job import ABSENT
+from amldask.model.spec import secret_name
 from amldask.session.session import Session
 from amldask.store import files
 

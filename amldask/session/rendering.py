@@ -14,15 +14,17 @@ from amldask.checks import preflight
 from amldask.control import process, tls
 from amldask.control.client import SchedulerClient
 from amldask.control.ports import plain_address
-from amldask.environment import software
-from amldask.environment.archive import Contents
 from amldask.errors import AmlDaskError
-from amldask.jobs import describe, private
-from amldask.jobs.spec import JobSpec
-from amldask.session import Say, copying
+from amldask.jobs import private
+from amldask.model.spec import JobSpec
+from amldask.model.words import Say
+from amldask.session import builder
 from amldask.settings import Settings
 from amldask.settings.model import POOL_KEYS
 from amldask.settings.stored import remember
+from amldask.software.copy import copying
+from amldask.software.copy.archive import Contents
+from amldask.software.image import image
 from amldask.store import files, record
 
 #: The session of a job that is rendered offline and given no name.
@@ -34,7 +36,7 @@ if TYPE_CHECKING:
 
 def with_copy(job: JobSpec, output: str | None, say: Say) -> JobSpec:
     """Saves the archive that `environment: here` needs: beside the job's file, or in the state folder."""
-    if job.settings.environment != software.HERE:
+    if job.settings.environment != image.HERE:
         return job
     folder = files.home() / "environments" if output in (None, "-") else Path(str(output)).parent
     archive = copying.saved(Contents(), folder, say)
@@ -126,5 +128,5 @@ def for_session(settings: Settings, session: Session) -> JobSpec:
 
 def _described(settings: Settings, session: str, scheduler: str) -> JobSpec:
     preflight.check_size(settings)
-    job = describe.describe(settings, session, scheduler, gpu=describe.guess_gpu(settings))
+    job = builder.describe(settings, session, scheduler, gpu=builder.guess_gpu(settings))
     return replace(job, nodes=1 if settings.max_nodes or settings.at_least else job.nodes)

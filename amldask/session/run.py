@@ -20,12 +20,11 @@ from typing import IO, Any
 import psutil
 
 from amldask.concurrency import in_thread, wait_until
-from amldask.environment import code
 from amldask.errors import AmlDaskError, SchedulerError, printable
+from amldask.model.words import Say, duration
 from amldask.node import shared
 from amldask.node.script import client_variables
-from amldask.planning.words import duration
-from amldask.session import RUN_VARIABLE, Say, undo, wait
+from amldask.session import RUN_VARIABLE, undo, wait
 from amldask.session.logs import RUN_LOG
 from amldask.session.lookup import Lookup
 from amldask.session.scale import Scaling
@@ -33,6 +32,7 @@ from amldask.session.session import Session
 from amldask.session.undo import Added
 from amldask.settings import Settings
 from amldask.settings.stored import Document
+from amldask.software.code import bundling
 from amldask.store import files
 from amldask.store.record import RunRecord
 
@@ -61,10 +61,10 @@ class Signalled(KeyboardInterrupt):
 
 def prepare(scaling: Scaling, script: Path, arguments: list[str], timeout: float | None) -> Run:
     """Checks the script before anything is bought."""
-    code.check_script(script)
-    folder = scaling.settings.code and code.import_root(scaling.settings.code.resolve())
+    bundling.check_script(script)
+    folder = scaling.settings.code and bundling.import_root(scaling.settings.code.resolve())
     if folder != script.resolve().parent:
-        scaling.bundles += code.pack_imports(script)
+        scaling.bundles += bundling.pack_imports(script)
     return Run(script=script, arguments=arguments, timeout=timeout, imports=folder, added=scaling.added)
 
 
@@ -175,7 +175,7 @@ def _watch(session: Session, child: subprocess.Popen[bytes], timeout: float | No
             watcher.poll()
             snapshot, now, stalled = session.snapshot, time.monotonic(), session.snapshot.stalled
             growing = any(pool.adaptive and watcher.reachable(pool) for pool in session.pools.values())
-            if snapshot.starved and not session.managed and not session.active() and not growing:
+            if snapshot.starved and not session.hosts and not session.active() and not growing:
                 stalled = f"Its tasks wait, and the session has no nodes. {watcher.why_not()}"
             fed, hopeful = fed if snapshot.starved else now, hopeful if stalled else now
             if now - hopeful >= STALL_TIME:

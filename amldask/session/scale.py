@@ -13,21 +13,20 @@ from typing import Any
 
 from amldask.backends.azure.vault import names_vault
 from amldask.backends.base import Compute, Instance
-from amldask.checks import ceilings, preflight, storage
+from amldask.checks import preflight, storage
 from amldask.concurrency import in_thread
-from amldask.environment import code, here, software
-from amldask.environment.archive import Contents
 from amldask.errors import AmlDaskError
-from amldask.jobs import actions, describe
+from amldask.jobs import actions, ceilings
 from amldask.jobs.render import render_job
-from amldask.jobs.spec import JobSpec
+from amldask.model import cost
+from amldask.model.decide import Decision
+from amldask.model.job import State
+from amldask.model.pool import Fallback, Pool
+from amldask.model.session import SchedulerRecord
+from amldask.model.spec import JobSpec, dump_spec, load_spec
+from amldask.model.words import Say, kept_until, setting
 from amldask.node.messages import Shared
-from amldask.planning import cost
-from amldask.planning.decide import Decision
-from amldask.planning.job import State
-from amldask.planning.pool import Fallback, Pool
-from amldask.planning.words import kept_until, setting
-from amldask.session import Say, copying, once_each, project, start, step, sync, undo
+from amldask.session import builder, once_each, project, start, step, sync, undo
 from amldask.session.lookup import Lookup
 from amldask.session.session import Session
 from amldask.session.sizing import Sizing
@@ -36,8 +35,12 @@ from amldask.settings import Settings, set_aside
 from amldask.settings.model import NODE_KEYS, POOL_KEYS, SIZE_KEYS, Ceilings
 from amldask.settings.stored import Stored, remember
 from amldask.settings.tags import ceilings_of
-from amldask.store.layers import Chain
-from amldask.store.record import SchedulerRecord
+from amldask.software.code import bundling
+from amldask.software.copy import copying, here
+from amldask.software.copy.archive import Contents
+from amldask.software.image import image
+from amldask.software.image.versions import PYTHON, installed_versions
+from amldask.software.sync.chain import Chain
 
 #: Tries at a decision, where the scheduler buys or ends a job between the look and the change.
 ATTEMPTS = 10
@@ -62,7 +65,7 @@ class Scaling:
         self.settings, self.say = settings, once_each(say)
         self.least, self.workers, self.on_top = least, workers or {}, on_top
         self.added = Added(pool=settings.pool, anonymous=settings.session is None)
-        self.bundles = [code.pack_folder(settings.code)] if settings.code else []
+        self.bundles = [bundling.pack_folder(settings.code)] if settings.code else []
         self.session: Session
 
     def open_session(self, lookup: Lookup, private: bool = False) -> Session:
@@ -187,7 +190,7 @@ class Scaling:
 
     @cached_property
     def _installed(self) -> dict[str, str]:
-        return describe.installed_versions()
+        return installed_versions()
 
     @property
     def _before(self) -> Pool:
@@ -239,14 +242,14 @@ class Scaling:
         share = sizing.share if sizing.local else None
         own = self._scheduler
         if live and self._before.spec:
-            return replace(describe.load(self._before.spec), settings=settings, share=share, tls=own.tls)
-        python, versions = session.client.versions() if session.scheduler == "up" else (describe.PYTHON, {})
-        versions = self._installed | {k: v for k, v in versions.items() if k in software.PINNED}
-        spec = describe.describe(settings, session.name, own.address, sizing.gpu, python, versions)
+            return replace(load_spec(self._before.spec), settings=settings, share=share, tls=own.tls)
+        python, versions = session.client.versions() if session.scheduler == "up" else (PYTHON, {})
+        versions = self._installed | {k: v for k, v in versions.items() if k in image.PINNED}
+        spec = builder.describe(settings, session.name, own.address, sizing.gpu, python, versions)
         spec = replace(
             spec, shared_memory=sizing.compute.shared_memory, identities=[*sizing.compute.identities]
         )
-        if settings.environment == software.HERE and not sizing.local:
+        if settings.environment == image.HERE and not sizing.local:
             self._contents  # noqa: B018  It raises for an environment that cannot be copied.
         spec = replace(spec, shared=self._shared, directory=os.getcwd())
         if not sizing.local:
@@ -264,7 +267,7 @@ class Scaling:
 
     def _with_copy(self, spec: JobSpec) -> JobSpec:
         """Local nodes need no copy, but `sync` needs to know what they started with."""
-        if spec.settings.environment != software.HERE or (spec.share and here.obstacle()):
+        if spec.settings.environment != image.HERE or (spec.share and here.obstacle()):
             return spec
         archive = None if spec.share else copying.uploaded(self._contents, self.session.backend, self.say)
         if not self.on_top:
@@ -290,14 +293,14 @@ class Scaling:
             self._say_set_aside(settings)
         spec = spec if live and before.spec else self._with_copy(spec)
         pool = Pool(name=settings.pool, layout=sizing.layout, offers=sizing.offers, price=self._compute.price)
-        pool.deadline = (lifetime := describe.lifetime(settings)) and time.time() + lifetime
+        pool.deadline = (lifetime := builder.lifetime(settings)) and time.time() + lifetime
         added.pool, added.before, added.kept = pool.name, before, [job.lineage for job in active]
         if self.on_top:
             return self._add_on_top(pool, self.on_top(spec), sizing)
         changed = stored.differences(before.settings) if before.settings else POOL_KEYS
         if not before.ended and (live or ((before.adaptive or before.asleep) and "lifetime" not in changed)):
             pool.deadline = min(filter(None, (before.deadline, pool.deadline)), default=None)
-        pool.settings, pool.spec, pool.replace = stored, describe.dump(spec), settings.replace
+        pool.settings, pool.spec, pool.replace = stored, dump_spec(spec), settings.replace
         pool.target, pool.adaptive = sizing.target(have, self.say), settings.max_nodes is not None
         pool.idle_shutdown = self.instance.idle_shutdown if self.instance else None
         if pool.idle_shutdown and session.limits.sleep_after and not before.settings:

@@ -19,17 +19,18 @@ from amldask.concurrency import in_thread
 from amldask.control import process, tls
 from amldask.control.client import TIMEOUT, SchedulerClient
 from amldask.control.ports import is_this_machine
-from amldask.control.protocol import PROTOCOL, About, Change, Reply, Snapshot
 from amldask.errors import AmlDaskError, SchedulerError
 from amldask.jobs import actions, causes
-from amldask.jobs.spec import JobSpec
-from amldask.planning.account import closing_line
-from amldask.planning.job import ABSENT, FINAL_STATUSES, UNKNOWN, Job, Reason, State, merged
-from amldask.planning.pool import Pool
+from amldask.model.account import closing_line
+from amldask.model.job import ABSENT, FINAL_STATUSES, UNKNOWN, Job, Reason, State, merged
+from amldask.model.pool import Pool
+from amldask.model.protocol import About, Change, Reply, Snapshot
+from amldask.model.session import Limits
+from amldask.model.spec import JobSpec
 from amldask.settings.stored import Stored
 from amldask.store import files
 from amldask.store import record as records
-from amldask.store.record import Limits, Record
+from amldask.store.record import Record
 
 log = logging.getLogger(__name__)
 #: Seconds for which a command waits for another on the same session.
@@ -83,11 +84,6 @@ class Session:
     def hosts(self) -> bool:
         """Whether the scheduler that answered is the session's own, and not one that it has joined."""
         return bool(self.about and (self.about.session, self.about.owner) == (self.name, self.owner))
-
-    @property
-    def managed(self) -> bool:
-        """Whether the scheduler keeps the session's targets, and writes its record."""
-        return self.hosts and self.about is not None and self.about.protocol == PROTOCOL
 
     @property
     def live(self) -> list[Job]:
@@ -176,10 +172,8 @@ class Session:
         for name, job in self.snapshot.jobs.items():
             if job.session and job.owner in ("", self.owner) and (self.hosts or job.session == self.name):
                 self.jobs[name] = merged(self.jobs.get(name), job)
-        for key, pool in self.snapshot.pools.items() if self.hosts else ():
-            if not self.managed and key in self.pools:  # An earlier release's scheduler keeps less.
-                pool.settings, pool.spec = self.pools[key].settings, self.pools[key].spec
-            self.pools[key] = pool
+        if self.hosts:
+            self.pools = self.pools | self.snapshot.pools
 
     def observe(self, timeout: float = TIMEOUT) -> None:
         """Asks the scheduler and the backend side by side."""
@@ -266,7 +260,7 @@ class Session:
         if reply.code == "done":
             self.jobs |= {job.name: job for job in change.jobs}
             self.pools |= {pool.key: pool for pool in change.pools}
-            if self.record and not self.managed:
+            if self.record and not self.hosts:
                 records.edit(self.name, lambda stored: _store(stored, change), self.record)
         return reply
 

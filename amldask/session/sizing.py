@@ -9,12 +9,11 @@ from dataclasses import dataclass, replace
 from amldask.backends.base import Compute, Instance
 from amldask.checks import preflight
 from amldask.errors import AmlDaskError
-from amldask.jobs import describe
+from amldask.model import cost
+from amldask.model.pool import Pool, Target
+from amldask.model.words import Say, count, duration, shape
 from amldask.node.layout import Layout, split_node
-from amldask.planning import cost
-from amldask.planning.pool import Pool, Target
-from amldask.planning.words import count, duration, shape
-from amldask.session import Say
+from amldask.session import builder
 from amldask.settings import Settings
 from amldask.settings.values import Budget
 
@@ -32,7 +31,7 @@ class Sizing:
     @property
     def gpu(self) -> bool:
         if self.local or self.settings.gpu is not None:
-            return describe.guess_gpu(self.settings)
+            return builder.guess_gpu(self.settings)
         if self.compute.cores:
             return bool(self.compute.gpus)
         return self.compute.size.upper().startswith("STANDARD_N")

@@ -11,21 +11,21 @@ from typing import NoReturn
 from amldask.backends.azure.vault import names_vault
 from amldask.control.client import SchedulerClient
 from amldask.control.ports import host_and_port, plain_address
-from amldask.control.protocol import Change
-from amldask.environment import code
 from amldask.errors import AmlDaskError, SchedulerError
-from amldask.jobs.spec import new_session_name
-from amldask.planning.words import count, setting
-from amldask.session import LOCAL_NOTICE, Say, launch, stop
+from amldask.model.protocol import Bundle, Change
+from amldask.model.session import SchedulerRecord
+from amldask.model.spec import new_session_name
+from amldask.model.words import Say, count, setting
+from amldask.session import LOCAL_NOTICE, launch, stop
 from amldask.session.lookup import Lookup, only
 from amldask.session.session import LOCK_TIMEOUT, Session
 from amldask.settings import Settings, values
 from amldask.settings.layers import flag
 from amldask.settings.model import LIMIT_KEYS, SCHEDULER_KEYS
 from amldask.settings.stored import Stored, remember
+from amldask.software.sync import sending
 from amldask.store import files, record
 from amldask.store.kept import check_directory
-from amldask.store.record import SchedulerRecord
 
 
 @contextmanager
@@ -84,10 +84,10 @@ def become_scheduler(
         launch.become(session, settings, stored, host, say, announce)
 
 
-def send_code(session: Session, settings: Settings, bundles: list[code.Bundle], say: Say) -> None:
+def send_code(session: Session, settings: Settings, bundles: list[Bundle], say: Say) -> None:
     if bundles:
         launch.wait_for_scheduler(session)
-        session.client.send_code({"bundles": bundles}, say)
+        sending.send(session.client, {"bundles": bundles}, say)
         number = sum(len(bundle["files"]) for bundle in bundles)
         say(f"Sent {count(number, 'file')} of your code to the scheduler and the workers.")
     if settings.code:

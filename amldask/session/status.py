@@ -9,11 +9,11 @@ from typing import Any
 
 from amldask.control import process
 from amldask.control.dashboard import dashboard_link, tunnel_command
-from amldask.control.protocol import Workers
 from amldask.errors import BackendError
-from amldask.planning.job import ABSENT, ENDING_STATUSES, UNKNOWN, Job, State
-from amldask.planning.pool import Pool
-from amldask.planning.words import count, duration
+from amldask.model.job import ABSENT, ENDING_STATUSES, UNKNOWN, Job, State
+from amldask.model.pool import Pool
+from amldask.model.protocol import Workers
+from amldask.model.words import count, duration
 from amldask.session.session import Session
 from amldask.store.record import KEPT_JOBS, Record
 

@@ -9,16 +9,16 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
-from amldask.control.protocol import Change
 from amldask.errors import AmlDaskError
-from amldask.jobs import actions, describe
-from amldask.jobs.spec import JobSpec
-from amldask.planning import cost
-from amldask.planning.decide import decide
-from amldask.planning.job import ABSENT, Job, State
-from amldask.planning.pool import Pool, Target
-from amldask.planning.words import count
-from amldask.session import Say, stop
+from amldask.jobs import actions
+from amldask.model import cost
+from amldask.model.decide import decide
+from amldask.model.job import ABSENT, Job, State
+from amldask.model.pool import Pool, Target
+from amldask.model.protocol import Change
+from amldask.model.spec import JobSpec, load_spec
+from amldask.model.words import Say, count
+from amldask.session import stop
 from amldask.session.session import Session
 
 
@@ -28,7 +28,7 @@ class Outdated(AmlDaskError):
 
 def step(session: Session, pool: Pool, ceiling: int | None, submitted: list[str], say: Say) -> None:
     """Stores the pool and brings it to its target. `submitted` gets each job's name before it can exist."""
-    spec, now, active = describe.load(pool.spec or {}), time.time(), session.active(pool.name)
+    spec, now, active = load_spec(pool.spec or {}), time.time(), session.active(pool.name)
     staying = [job for job in active if job.state is not State.DRAINING]
     room = None if ceiling is None else ceiling - sum(job.nodes for job in session.active())
     refusal = cost.refusal(session.limits.budget, session.spending, pool.name, pool.price, now)
@@ -58,7 +58,7 @@ def _shrink(session: Session, pool: Pool, leaving: list[Job], detail: str, say: 
     """The pool holds its size until the data has moved, so that a failure changes nothing."""
     before, have = session.pools.get(pool.key), sum(job.nodes for job in session.active(pool.name))
     holding = pool.model_copy(update={"target": Target(have, have)})
-    submit(session, holding, describe.load(pool.spec or {}), [], [])
+    submit(session, holding, load_spec(pool.spec or {}), [], [])
     deadline, nodes = stop.after(stop.TIMEOUT), count(sum(job.nodes for job in leaving), "node")
     try:
         stop.move_data(session, leaving, nodes, say, deadline, "user", detail)

@@ -15,14 +15,14 @@ from amldask.backends.azure.access import on_compute_instance
 from amldask.concurrency import in_parallel, wait_until
 from amldask.control import process
 from amldask.control.ports import is_this_machine
-from amldask.control.protocol import Change, Drain
 from amldask.errors import AmlDaskError, SchedulerError
 from amldask.jobs import actions
 from amldask.jobs.actions import Outcome
-from amldask.planning.job import ABSENT, Job, Reason
-from amldask.planning.pool import Pool
-from amldask.planning.words import count
-from amldask.session import Say, private_files
+from amldask.model.job import ABSENT, Job, Reason
+from amldask.model.pool import Pool
+from amldask.model.protocol import Change, Drain
+from amldask.model.words import Say, count
+from amldask.session import private_files
 from amldask.session.lookup import Lookup
 from amldask.session.session import SHORT, Session, client_of
 from amldask.store import kept, record

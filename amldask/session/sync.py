@@ -10,19 +10,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from amldask.control.protocol import CODE_PROTOCOL, CodeRequest, StagedLayer
-from amldask.environment import archive, code, here, own, project
-from amldask.environment.python_path import python_path
 from amldask.errors import AmlDaskError
-from amldask.jobs.describe import other_dask
+from amldask.model.pool import Pool
+from amldask.model.protocol import Bundle, CodeRequest, StagedLayer
+from amldask.model.words import Say, count, size
 from amldask.node.code import top_name
 from amldask.node.messages import Layer
-from amldask.planning.pool import Pool
-from amldask.planning.words import count, size
-from amldask.session import Say, copying, start
+from amldask.session import start
 from amldask.session.session import Session
-from amldask.store import files, layers
-from amldask.store.layers import Chain
+from amldask.software import project_files
+from amldask.software.code import bundling, own
+from amldask.software.copy import archive, copying, here
+from amldask.software.copy.python_path import python_path
+from amldask.software.image.versions import other_dask
+from amldask.software.sync import chain, sending
+from amldask.software.sync.chain import Chain
+from amldask.store import files
 
 START_AGAIN = "Nothing was sent. End the session with `amldask down`, and start another."
 
@@ -40,7 +43,7 @@ def sync(session: Session, say: Say, folder: Path | None = None) -> list[str]:
         if problem := other_dask(session.client.versions()[1]):
             raise AmlDaskError(f"{problem} {START_AGAIN}")
         folders = dict.fromkeys([*map(Path, session.record.code), *filter(None, [folder])])
-        bundles = _modules(session) + [code.pack_folder(each) for each in folders]
+        bundles = _modules(session) + [bundling.pack_folder(each) for each in folders]
         began, changes = time.time(), Changes(session, say)
         pools = [pool for pool in session.pools.values() if pool.spec and not pool.ended]
         copies = [pool for pool in pools if _chain(session, pool).contents()]
@@ -51,7 +54,7 @@ def sync(session: Session, say: Say, folder: Path | None = None) -> list[str]:
             changes.add_layers(contents)
         for pool in [pool for pool in pools if pool not in copies]:
             changes.add_uncopied(pool)
-        reply = session.client.send_code({**changes.request, "bundles": bundles}, say)
+        reply = sending.send(session.client, {**changes.request, "bundles": bundles}, say)
         _stamp(session).parent.mkdir(exist_ok=True)
         files.write_atomically(_stamp(session), str(began))
         if folder:
@@ -66,7 +69,7 @@ def follow_new_copy(session: Session, contents: archive.Contents, say: Say) -> N
     changes = Changes(session, say)
     changes.add_layers(contents)
     if changes.request["layers"]:
-        session.client.send_code({**changes.request, "bundles": _modules(session)}, say)
+        sending.send(session.client, {**changes.request, "bundles": _modules(session)}, say)
 
 
 class Changes:
@@ -113,7 +116,7 @@ class Changes:
         with suppress(OSError, ValueError):
             since = float(_stamp(self.session).read_text())
         for folder in [*here.projects(site.getsitepackages()), *filter(os.path.isdir, python_path())]:
-            edited = [str(path) for path in project.files(Path(folder)) if path.stat().st_ctime > since]
+            edited = [str(path) for path in project_files.files(Path(folder)) if path.stat().st_ctime > since]
             names = _top_names(edited, [folder])
             self.request["packages"] += names
             self.named.update([folder] if names else [])
@@ -146,10 +149,10 @@ def _top_names(paths: list[str], folders: list[str]) -> list[str]:
     return sorted(name for name in names if name.isidentifier() and name not in own.NEVER_OWN)
 
 
-def _modules(session: Session) -> list[code.Bundle]:
+def _modules(session: Session) -> list[Bundle]:
     """Those that clients have sent, as they are on disk now. They would hide a newer copy on the nodes."""
     roots = {name: Path(root) for name, root in session.client.modules().items()}
-    return [code.pack_module(root, name) for name, root in roots.items() if root.is_dir()]
+    return [bundling.pack_module(root, name) for name, root in roots.items() if root.is_dir()]
 
 
 def _unlike(before: dict[str, Any], contents: archive.Contents) -> str:
@@ -173,8 +176,7 @@ def _check_alike(before: dict[str, Any], contents: archive.Contents) -> None:
 
 
 def _takes_code(session: Session) -> bool:
-    about = session.process and session.managed and session.client.about()
-    return bool(about and about.protocol >= CODE_PROTOCOL)
+    return bool(session.process and session.hosts)
 
 
 def _archive(pool: Pool) -> str:
@@ -187,4 +189,4 @@ def _chain(session: Session, pool: Pool) -> Chain:
 
 def _stamp(session: Session) -> Path:
     """It holds the time of the last sync."""
-    return layers.folder(session.name) / "synced"
+    return chain.folder(session.name) / "synced"

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from amldask.jobs.actions import Outcome
-from amldask.planning.decide import lost_jobs
-from amldask.planning.job import Job, Reason
-from amldask.planning.pool import Pool
-from amldask.planning.words import count
-from amldask.session import Say, stop
+from amldask.model.decide import lost_jobs
+from amldask.model.job import Job, Reason
+from amldask.model.pool import Pool
+from amldask.model.words import Say, count
+from amldask.session import stop
 from amldask.session.session import SHORT, Session
 from amldask.settings.stored import Document
 

@@ -8,12 +8,12 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
-from amldask.control.protocol import Change
 from amldask.errors import AmlDaskError, BackendError, SchedulerError
-from amldask.planning.job import ABSENT, Job, State
-from amldask.planning.pool import Pool
-from amldask.planning.words import count, duration
-from amldask.session import Say, once_each, step, stop, undo
+from amldask.model.job import ABSENT, Job, State
+from amldask.model.pool import Pool
+from amldask.model.protocol import Change
+from amldask.model.words import Say, count, duration
+from amldask.session import once_each, step, stop, undo
 from amldask.session.session import Session
 from amldask.session.undo import Added
 from amldask.store.files import Busy

@@ -11,59 +11,21 @@ import shutil
 import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from amldask.errors import AmlDaskError
-from amldask.planning.job import Job, State, merged
-from amldask.planning.pool import Pool
+from amldask.model.job import Job, State, merged
+from amldask.model.pool import Pool
+from amldask.model.session import SchedulerRecord
 from amldask.settings import Workspace
-from amldask.settings.model import LIMIT_KEYS
 from amldask.settings.stored import Document, Stored
-from amldask.settings.values import Budget, Tls
 from amldask.store import files, usage
 
 FORMAT = 2
 #: Ended jobs that a session shows, and ended sessions on this machine that are kept.
 KEPT_JOBS, KEPT_SESSIONS = 200, 20
-
-
-class Limits(Document):
-    idle_timeout: float | None = None
-    held_timeout: float | None = None
-    budget: Budget | None = None
-    sleep_after: float | None = None
-    #: Bytes. None is half the free disk.
-    keep_limit: int | None = None
-    keep_directory: Path | None = None
-    repeat_run: bool = True
-
-    @classmethod
-    def of(cls, stored: Stored | None) -> Limits:
-        return cls(
-            **{key: stored.values[key] for key in LIMIT_KEYS if key in stored.values} if stored else {}
-        )
-
-
-class SchedulerRecord(Document):
-    address: str
-    id: str | None = None
-    #: False for one that was only joined, with --scheduler, and so is never stopped.
-    own: bool = True
-    dashboard_port: int | None = None
-    key_url: str | None = None
-    #: How its jobs get their key and their private file.
-    tls: Tls = "off"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_tls(cls, stored: Any) -> Any:
-        """A record that does not say is from when the vault was the only way."""
-        if isinstance(stored, dict) and str(stored.get("address")).startswith("tls"):
-            return {"tls": "vault", **stored}
-        return stored
 
 
 class RunRecord(Document):

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from amldask.planning.job import Job, merged
+from amldask.model.job import Job, merged
 from amldask.settings.stored import Document
 from amldask.store.files import append_lines, session_folder
 

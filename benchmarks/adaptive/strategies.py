@@ -11,7 +11,7 @@ from typing import Any
 from distributed import Scheduler
 from distributed.deploy.adaptive_core import AdaptiveCore
 
-from amldask.planning.policy import Node, PoolView, Work, decide, seconds_left, smooth_load
+from amldask.model.policy import Node, PoolView, Work, decide, seconds_left, smooth_load
 from benchmarks.adaptive.simulation import Pool, Prefix, Simulation, Strategy
 
 

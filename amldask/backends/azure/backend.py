@@ -15,8 +15,8 @@ from amldask.backends.azure.access import Access, explained
 from amldask.backends.azure.arm import Arm
 from amldask.backends.base import BUILD_LOG, Compute, Instance, labelled
 from amldask.errors import BackendError
+from amldask.model.job import Job
 from amldask.node.messages import Shared
-from amldask.planning.job import Job
 from amldask.settings import Workspace
 
 

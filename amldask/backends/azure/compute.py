@@ -12,7 +12,7 @@ from amldask.backends.azure.access import Access, explained
 from amldask.backends.azure.arm import Arm, Json, short
 from amldask.backends.base import Compute, Instance
 from amldask.errors import AmlDaskError, BackendError, printable, suggestion
-from amldask.planning.job import Price
+from amldask.model.job import Price
 
 #: By a pattern of its code or message, what to do about a cluster's error.
 FIXES = {

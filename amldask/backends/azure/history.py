@@ -15,7 +15,7 @@ from typing import NamedTuple
 from amldask.backends.azure.arm import Arm, Json, visible
 from amldask.backends.azure.compute import list_price
 from amldask.backends.base import labelled
-from amldask.planning.job import ENDING_STATUSES, FINAL_STATUSES, Job, Price
+from amldask.model.job import ENDING_STATUSES, FINAL_STATUSES, Job, Price
 
 TIME = re.compile(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d)(\.\d+)?(?:Z|([+-]\d\d:\d\d))?")
 

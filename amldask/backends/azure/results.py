@@ -17,8 +17,8 @@ from amldask.backends.azure.access import Access, explained
 from amldask.backends.azure.arm import Arm, Json
 from amldask.backends.azure.history import job_of
 from amldask.errors import BackendError
+from amldask.model.job import Job
 from amldask.node.messages import OUTPUTS
-from amldask.planning.job import Job
 
 ARTIFACTS = "workspaceartifactstore"
 #: Bytes in one request, and entries in one page of a listing.

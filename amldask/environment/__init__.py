@@ -1,1 +1,0 @@
-"""What nodes run: packages and the user's code."""

@@ -1,0 +1,1 @@
+"""DaskManager: a map that survives hung and crashing items, and resumes."""

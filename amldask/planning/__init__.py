@@ -1,1 +1,0 @@
-"""Deciding, apart from acting: layouts, job descriptions, cost and the scaling policy."""

@@ -1,0 +1,1 @@
+"""How the user's packages and code reach the nodes."""

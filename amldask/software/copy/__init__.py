@@ -1,0 +1,1 @@
+"""`environment: here`: a copy of the caller's environment."""

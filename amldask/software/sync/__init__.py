@@ -1,0 +1,1 @@
+"""Bringing live nodes up to date, after a reload or a `sync`."""

@@ -1,0 +1,155 @@
+"""Describes a standalone job, which holds a cluster and its script, and writes it for others to submit."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shutil
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from amldask.backends.azure.storage import shared_folder
+from amldask.checks import preflight
+from amldask.control import tls
+from amldask.errors import AmlDaskError
+from amldask.jobs import private, render
+from amldask.model.spec import JobSpec
+from amldask.model.words import Say
+from amldask.node.messages import Shared
+from amldask.session import builder
+from amldask.session.rendering import OFFLINE, save_private_file
+from amldask.settings import Settings, set_aside
+from amldask.settings.values import NODE_HOURS
+from amldask.software.copy import copying
+from amldask.software.copy.archive import Contents
+from amldask.software.image import image, requirements
+from amldask.software.image.versions import installed_versions
+from amldask.standalone.snapshot import Snapshot
+from amldask.store import files
+
+#: The pool of a job on serverless compute.
+SERVERLESS = "serverless"
+UNENCRYPTED = (
+    "With `tls: off`, anyone who can reach the job's nodes, other jobs in their network included, can run "
+    "code as the job's identity."
+)
+
+
+def chosen(settings: Settings) -> Settings:
+    """Checks what the settings alone show. A --pool outranks a `vm_size` in the file."""
+    if settings.max_nodes is not None or settings.min_nodes is not None:
+        raise AmlDaskError("One job has a fixed size, so it takes no min_nodes or max_nodes. Give --nodes.")
+    settings = settings.model_copy(update={"at_least": None})
+    preflight.check_size(settings)
+    preflight.check_lifetime(settings)
+    given = settings.origin.given
+    if "pool" in given and (given.get("vm_size") or given.get("spot")):
+        raise AmlDaskError("--vm-size and --spot use serverless compute, not a cluster. Leave out --pool.")
+    if "pool" in given:
+        return settings.model_copy(update={"vm_size": None, "spot": False})
+    return settings.model_copy(update={"pool": SERVERLESS}) if settings.serverless else settings
+
+
+def within_budget(settings: Settings, weight: float, low_priority: bool) -> Settings:
+    """A job of a fixed size spends at a fixed rate, so its budget is a lifetime. `weight`: a node-hour's."""
+    if not settings.budget:
+        return settings
+    seconds = settings.budget.amount / (settings.nodes * weight) * 3600
+    longest = preflight.longest_job(low_priority)
+    return settings.model_copy(update={"lifetime": min(seconds, settings.lifetime or longest)})
+
+
+def described(settings: Settings, session: str, snapshot: Snapshot, gpu: bool, say: Say) -> JobSpec:
+    versions = installed_versions()
+    # The first is for the performance report.
+    for name in ("bokeh", *["pydantic"] * snapshot.mentions("DaskManager")):
+        if version := requirements.installed_version(name):
+            versions[name] = version
+    describing = partial(builder.describe, settings, session, "", gpu, versions=versions)
+    try:
+        job = describing(matched=preflight.builds_image(settings))
+    except AmlDaskError:  # The user's lines ask for another Python or Dask. Any other mistake raises again.
+        job = describing(matched=False)
+    if job.software.python:
+        preflight.check_packages(settings)
+    job = replace(job, script=snapshot.script)
+    if notice := set_aside.notice(settings.env, settings.prologue, [set_aside.NO_WORKERS]):
+        say(notice)
+    if snapshot.left_out:
+        say(f"Others can read a job's code, so these stay behind: {', '.join(snapshot.left_out[:5])}.")
+    return job
+
+
+def warn_of_imports(job: JobSpec, snapshot: Snapshot, say: Say) -> None:
+    """Under `run` the script has the caller's packages. Here it has only the image's."""
+    if job.settings.environment is None and (lacking := snapshot.lacking(job.software.pip_lines)):
+        flags = " ".join(f"--pip {name}" for name in lacking)
+        say(f"Warning: the script imports what the nodes will lack. Add {flags}, or use `environment: here`.")
+
+
+def with_mounted_share(job: JobSpec, snapshot: Snapshot) -> JobSpec:
+    """The same files as `shared_path`'s URL, for nodes that cannot sign in or were not told the account."""
+    settings = job.settings
+    if not snapshot.mentions("shared_path") and settings.environment != image.HERE:
+        return job
+    return replace(job, shared=Shared(root="", options={}), shared_mount=shared_folder(settings.owner))
+
+
+def rendered(
+    settings: Settings, script: Path, arguments: list[str], output: str | None, component: bool, say: Say
+) -> JobSpec:
+    """Saves the code folder beside `output`, or in the working folder. It asks Azure nothing."""
+    settings = chosen(settings)
+    if settings.origin.given.get("scheduler"):
+        raise AmlDaskError("A standalone job runs its own scheduler. Leave out --scheduler.")
+    if output not in (None, "-") and not Path(str(output)).parent.is_dir():
+        raise AmlDaskError(f"Cannot write {output}: its folder does not exist. Change --output.")
+    if settings.tls == "vault":
+        raise AmlDaskError(
+            "A rendered job has no key in the vault. Use `amldask submit`, or give `--tls storage`."
+        )
+    if settings.budget and settings.budget.unit != NODE_HOURS:
+        raise AmlDaskError("No price is known offline. Give the budget in node-hours, or give --lifetime.")
+    if not component:
+        preflight.check_mounts(settings)
+    file = Path(script.stem if output in (None, "-") else str(output))
+    folder = file.with_name(f"{file.stem}-code")
+    snapshot, settings = Snapshot(script, arguments, settings.code), within_budget(settings, 1, settings.spot)
+    by_size = settings.gpu is None and (settings.vm_size or "").upper().startswith("STANDARD_N")
+    job = described(
+        settings, settings.session or OFFLINE, snapshot, by_size or builder.guess_gpu(settings), say
+    )
+    job = replace(job, code=f"./{folder.name}", results_problem="only a job of `amldask submit` mounts it")
+    if component:
+        job = replace(job, component="dask_" + re.sub(r"[^a-z0-9]+", "_", script.stem.lower())[:200])
+    else:
+        job = with_mounted_share(job, snapshot)
+    render.render_job(job)  # A mistake shows before anything is written.
+    if settings.environment == image.HERE:
+        archive = copying.saved(Contents(), file.parent, say)
+        job = replace(job, archive={**archive, "path": f"./{Path(archive['path']).name}"})
+    snapshot.save(folder)
+    job = _with_private_file(job, folder, say)
+    if component and job.archive:
+        shutil.move(file.parent / job.archive["path"], folder / render.ARCHIVE_FILE)
+    warn_of_imports(job, snapshot, say)
+    if component and settings.serverless:
+        say("Warning: a component names no compute. Set resources.instance_type on its step.")
+    kept = [f"{folder}{os.sep}"]
+    if job.archive and not component:
+        kept.append(str(file.parent / job.archive["path"]))
+    say(f"The job needs {' and '.join(kept)} beside the YAML file.")
+    return job
+
+
+def _with_private_file(job: JobSpec, code: Path, say: Say) -> JobSpec:
+    """Its path follows the code folder's, so rendering again replaces it, and a step's line stays true."""
+    if job.tls == "off":
+        say(UNENCRYPTED)
+        if job.component:
+            (code / render.LAUNCHER_FILE).write_bytes(private.content(job, None))
+        return job
+    folder = files.rendered_folder() / hashlib.sha256(os.fsencode(code.resolve())).hexdigest()[:16]
+    return save_private_file(job, private.content(job, tls.new_key()), folder, say)
