@@ -130,6 +130,7 @@ async def serve(name: str) -> None:
         await asyncio.wait_for(scheduler.close(reason="amldask"), 5)
     chain.clear(name)
     kept.remove(name)
+    tls.key_path(name).unlink(missing_ok=True)
     log.info("Session %s: the scheduler has stopped.", name)
 
 

@@ -3,9 +3,12 @@
 import json
 import os
 import signal
+import socket
+import ssl
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import psutil
@@ -13,6 +16,7 @@ import pytest
 import yaml
 from distributed import Client
 
+from amldask.control import tls
 from amldask.jobs.render import render_job
 from amldask.node.messages import EXIT_MARK
 from amldask.session.builder import describe
@@ -59,3 +63,26 @@ def test_workers_are_forked_from_the_launcher_which_says_that_it_was_signalled()
 )
 def test_a_node_that_ends_gives_its_reason_as_data(given, expected):
     assert last_words(boot(f"tcp://127.0.0.1:{free_port()}", **given)) == expected
+
+
+def test_a_broken_tls_connection_breaks_no_other(tmp_path):
+    """It can fail only with OpenSSL 3.2 or later, which the Pythons from conda-forge have."""
+    (key := tmp_path / "key.pem").write_text(tls.new_key())
+    security = tls.security(key)
+    server = security.get_listen_args("scheduler")["ssl_context"]
+    client = security.get_connection_args("worker")["ssl_context"]
+
+    def connected():
+        with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
+            theirs = thread.submit(client.wrap_socket, socket.create_connection(listener.getsockname()))
+            return server.wrap_socket(listener.accept()[0], server_side=True), theirs.result()
+
+    (sound, living), (broken, dying) = connected(), connected()
+    with sound, living, broken:
+        dying.close()
+        with pytest.raises(OSError):
+            while True:
+                broken.send(b"x")
+        sound.setblocking(False)
+        with pytest.raises(ssl.SSLWantReadError):
+            sound.recv(1)

@@ -30,6 +30,7 @@ LAUNCHER_MODULES = (
     "messages",
     "layout",
     "prepare",
+    "openssl",
     "key",
     "imports",
     "shared",

@@ -10,6 +10,7 @@ import time
 import zipfile
 from typing import Any
 
+from . import openssl
 from .messages import KEY_FILE, NETWORK_REFUSAL, PRIVATE_VARIABLE, Spec
 from .prepare import Stop
 
@@ -28,6 +29,8 @@ def security(key: str | None) -> Any:
     """Dask's Security for any role: mutual TLS with the key in this file, or plain TCP."""
     from distributed.security import Security
 
+    if key:
+        openssl.isolate_errors()
     # Every field is given, or Dask would take the user's own TLS settings, which only this machine has.
     paths = {f"tls_{role}_{part}": key for role in ROLES for part in ("cert", "key")}
     choices = dict.fromkeys(("tls_ciphers", "tls_min_version", "tls_max_version"))

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
 
-from . import hung, imports, life, shared
+from . import hung, imports, life, openssl, shared
 from .caller import Caller
 from .effects import Effects
 from .folders import Folders
@@ -34,6 +34,7 @@ def set_up(worker: Any, origin: Origin) -> None:
     spec: Spec = json.loads(os.environ["AMLDASK_NODE_SPEC"])
     if "numpy.random" in sys.modules:  # Forked workers would all draw the same numbers.
         sys.modules["numpy.random"].seed()
+    openssl.isolate_errors()
     worker.http_server.stop()  # Nothing may reach it, and it would hold a port outside the range.
     del worker.services["dashboard"]
     life.mark_as_dasks(set(map(int, os.listdir("/proc/self/task"))) - {os.getpid()})

@@ -157,7 +157,8 @@ def _prepare(
     if settings.tls == "off":
         say(
             f"With `tls: off`, anyone who can reach {host}:{port} can run code as you and as this machine's "
-            "identity: other logins here, and other jobs in the workers' subnets."
+            "identity: other logins here, and other jobs in the workers' subnets. Every reader of the "
+            "workspace can see the jobs' variables."
         )
     else:
         files.write_atomically(tls.key_path(session.name), key := tls.new_key(scheduler_id))

@@ -8,7 +8,8 @@ import re
 from amldask.errors import without_credentials
 
 SECRET_LIKE = re.compile(
-    r"(?i)secret|passw|token(?!ize)|credential|(^|[-_.])(key|sas|pat|cert|pwd|pass)($|[-_.])|conn.*str|apikey"
+    r"(?i)secret|passw|passphrase|token(?!ize)|credential|conn.*str|apikey"
+    r"|(^|[-_.])(key|sas|pat|cert|pwd?|(pg|db|ssh)?pass)($|[-_.])"
 )
 SECRET_VALUE = re.compile(
     r"(?i)(account|access|api_?)key=[^$\s]|\bpwd=[^$\s]|PRIVATE KEY-----|\bbearer\s[^$]|\beyJ[\w-]+\.eyJ"
