@@ -1,9 +1,9 @@
 """Deals a batch's items to workers and recovers those that get stuck. It runs in the scheduler.
 
-It travels by value, since a scheduler may lack amldask. A *lane* is one worker's part in one batch: a Dask
-task, pinned to that worker, that asks for items until none is left. A worker has one lane at most, whoever
-the client is. Handling an item costs the same however many workers there are; only a client's poll, ten times
-a second, looks at them all.
+It travels by value, since a scheduler may lack amldask. A consumer is a Dask task, pinned to one worker, that
+asks for a batch's items until none is left. A worker has one consumer at most, whoever the client is.
+Handling an item costs the same however many workers there are; only a client's poll, ten times a second,
+looks at them all.
 """
 
 from __future__ import annotations
@@ -30,9 +30,9 @@ ABANDON_TIMEOUT = 5.0  # For a worker without a nanny to show that it is not fro
 NO_WORKER_TIMEOUT = 900.0  # For any worker to join, once all have gone. A new node takes minutes.
 FIRST_WORKER_TIMEOUT = 3600.0  # For the first, whose image may have to be built.
 
-#: Lanes that may fail on one worker, with no item to blame, before a batch stops using it.
+#: Consumers that may fail on one worker, with no item to blame, before a batch stops using it.
 SETBACK_LIMIT = 2
-#: Lanes offered in one poll, so that the client reads results between rounds of submitting them.
+#: Consumers offered in one poll, so that the client reads results between rounds of submitting them.
 INVITATIONS = 128
 
 #: A Dask resource and its amount.
@@ -49,7 +49,7 @@ class Batch:
         self.moved: dict[Need, deque[int]] = {}
         self.last_seen: dict[Need, float] = {}
         self.retried: set[int] = set()
-        self.lanes: set[Lane] = set()
+        self.consumers: set[Consumer] = set()
         self.setbacks: Counter[str] = Counter()
         self.recovering = 0
         #: How many items have come back, and the seconds that they took.
@@ -77,7 +77,9 @@ class Batch:
         return (self.stopped or not self.items) and not self.recovering
 
 
-class Lane:
+class Consumer:
+    """The task that takes one batch's items on one worker, as the scheduler sees it."""
+
     def __init__(self, batch: Batch, worker: Any) -> None:
         self.key = f"evaluate-{uuid.uuid4().hex}"
         self.batch, self.worker, self.name = batch, worker, str(worker.name)
@@ -97,7 +99,7 @@ class Lane:
         return index
 
 
-def _seat(worker: Any) -> str:
+def _stable_address(worker: Any) -> str:
     """What stays the same when a worker restarts. Its address may or may not."""
     return worker.nanny or worker.address
 
@@ -113,8 +115,8 @@ class Dispatcher(SchedulerPlugin):
         self.scheduler = scheduler
         self.loop = asyncio.get_running_loop()
         self.batches: dict[str, Batch] = {}
-        self.lanes: dict[str, Lane] = {}
-        self.lane_at: dict[str, Lane] = {}
+        self._consumers: dict[str, Consumer] = {}
+        self._consumer_at: dict[str, Consumer] = {}
         #: By nanny, set when its next worker joins.
         self.returns: dict[str, asyncio.Event] = {}
         self.recoveries: set[asyncio.Task[None]] = set()
@@ -127,7 +129,7 @@ class Dispatcher(SchedulerPlugin):
         return [
             (
                 len(batch.queue),
-                [now - lane.taken_at for lane in batch.lanes if lane.index is not None],
+                [now - consumer.taken_at for consumer in batch.consumers if consumer.index is not None],
                 batch.seconds / batch.returned if batch.returned else None,
             )
             for batch in self.batches.values()
@@ -139,6 +141,14 @@ class Dispatcher(SchedulerPlugin):
         moved = (each for batch in self.batches.values() if not batch.stopped for each in batch.moved.items())
         return [(need, len(items)) for need, items in moved if items]
 
+    def runs(self, key: Any) -> bool:
+        """Whether the task with this key is a consumer. Its duration says nothing of the work left."""
+        return key in self._consumers
+
+    def occupies(self, address: str) -> bool:
+        """Whether a batch has this worker, which then runs one item at a time whatever its threads."""
+        return address in self._consumer_at
+
     def give_up(self, why: str) -> None:
         """For a session that can get no node."""
         for batch in self.batches.values():
@@ -148,7 +158,7 @@ class Dispatcher(SchedulerPlugin):
 
     def census(self) -> tuple[list[str], int]:
         """The workers that should answer a call, and how many there are with those in trouble."""
-        troubled = {address for address, lane in self.lane_at.items() if lane.trouble}
+        troubled = {address for address, consumer in self._consumer_at.items() if consumer.trouble}
         healthy = [address for address in self.scheduler.workers if address not in troubled]
         return healthy, len(self.scheduler.workers) + len(self.returns)
 
@@ -165,7 +175,7 @@ class Dispatcher(SchedulerPlugin):
 
     async def poll(self, batch: str) -> dict[str, Any]:
         polled = self.batches[batch]
-        self._drop_failed_lanes(polled)
+        self._drop_failed_consumers(polled)
         self._recall_moved(polled)
         invitations = self._invite(polled)
         if not invitations:
@@ -183,18 +193,18 @@ class Dispatcher(SchedulerPlugin):
             self._stop(discarded, "discarded")
             discarded.items.clear()
 
-    # Requests from lanes
+    # Requests from consumers
 
-    def join(self, lane: str) -> bytes | None:
-        """The function and loaders, or None for a dead worker's lane that Dask reran at its address."""
-        if not (found := self.lanes.get(lane)):
+    def join(self, consumer: str) -> bytes | None:
+        """The function and loaders, or None for a dead worker's consumer that Dask reran at its address."""
+        if not (found := self._consumers.get(consumer)):
             return None
         found.joined = True
         return found.batch.job
 
-    def exchange(self, lane: str, outcome: tuple[bool, Any] | None) -> tuple[int, bytes] | None:
-        """Takes the outcome of a lane's item and gives it the next, or None to end it."""
-        if not (found := self.lanes.get(lane)):
+    def exchange(self, consumer: str, outcome: tuple[bool, Any] | None) -> tuple[int, bytes] | None:
+        """Takes the outcome of a consumer's item and gives it the next, or None to end it."""
+        if not (found := self._consumers.get(consumer)):
             return None
         found.answered.set()
         if found.trouble == "restarting":
@@ -219,111 +229,118 @@ class Dispatcher(SchedulerPlugin):
     # Events in the scheduler
 
     def add_worker(self, scheduler: Any, worker: str) -> None:
-        if returned := self.returns.get(_seat(scheduler.workers[worker])):
+        if returned := self.returns.get(_stable_address(scheduler.workers[worker])):
             returned.set()
 
     def log_event(self, topic: str, msg: Any) -> None:
         """Only the event log tells a worker that was asked to go from one that died."""
-        lane = self.lane_at.get(topic)
-        if lane and isinstance(msg, dict) and (msg.get("action") == "closing-worker" or msg.get("expected")):
-            lane.leaving = True
+        consumer = self._consumer_at.get(topic)
+        if (
+            consumer
+            and isinstance(msg, dict)
+            and (msg.get("action") == "closing-worker" or msg.get("expected"))
+        ):
+            consumer.leaving = True
 
     def remove_worker(self, scheduler: Any, worker: str, **_: Any) -> None:
-        if not (lane := self.lane_at.get(worker)):
+        if not (consumer := self._consumer_at.get(worker)):
             return
-        batch, index = lane.batch, lane.take_back()
-        self._drop(lane)
-        if lane.trouble:
+        batch, index = consumer.batch, consumer.take_back()
+        self._drop(consumer)
+        if consumer.trouble:
             return
-        if lane.leaving:
+        if consumer.leaving:
             if index is not None:
                 batch.queue.appendleft(index)
                 batch.tell("requeued", index)
             return
-        self._recover(lane, None)
-        if index is not None and (why := lane.worker.extra.get("out_of_memory")):
+        self._recover(consumer, None)
+        if index is not None and (why := consumer.worker.extra.get("out_of_memory")):
             batch.deaths[index] = why
         if index is None:
-            if lane.joined:
-                self._set_back(lane, "The worker died outside any item, probably in a loader.")
-        elif index not in batch.retried and (need := lane.worker.extra.get("larger")):
+            if consumer.joined:
+                self._set_back(consumer, "The worker died outside any item, probably in a loader.")
+        elif index not in batch.retried and (need := consumer.worker.extra.get("larger")):
             batch.moved.setdefault(need, deque()).append(index)
             batch.last_seen[need] = self.loop.time()
-            batch.tell("retrying", index, lane.name)
+            batch.tell("retrying", index, consumer.name)
         # An eviction looks just like a crash, so an item gets a second try: last, in case it is the culprit,
         # and never at the risk of the only worker when no nanny would replace it.
-        elif index in batch.retried or not (lane.worker.nanny or len(scheduler.workers) > 1):
+        elif index in batch.retried or not (consumer.worker.nanny or len(scheduler.workers) > 1):
             del batch.items[index]
-            batch.tell("killed", index, lane.name)
+            batch.tell("killed", index, consumer.name)
         else:
             batch.retried.add(index)
             batch.queue.append(index)
-            batch.tell("retrying", index, lane.name)
+            batch.tell("retrying", index, consumer.name)
 
     def remove_client(self, scheduler: Any, client: str) -> None:
         for name in [name for name, batch in self.batches.items() if batch.client == client]:
             self.discard(name)
 
-    # Lanes
+    # Consumers
 
     def _invite(self, batch: Batch) -> list[tuple[str, str]]:
-        """Opens lanes on free workers, and returns the tasks that the client must submit for them."""
+        """Opens consumers on free workers, and returns the tasks that the client must submit for them."""
         invitations: list[tuple[str, str]] = []
         waiting = len(batch.queue) + sum(map(len, batch.moved.values()))
         wanted = 0 if batch.stopped else min(waiting, INVITATIONS)
         for worker in self.scheduler.running:
             if len(invitations) >= wanted:
                 break
-            usable = worker.address not in self.lane_at and batch.setbacks[_seat(worker)] < SETBACK_LIMIT
+            usable = (
+                worker.address not in self._consumer_at
+                and batch.setbacks[_stable_address(worker)] < SETBACK_LIMIT
+            )
             if usable and batch.queue_for(worker):
-                lane, batch.worker_timeout = Lane(batch, worker), NO_WORKER_TIMEOUT
-                self.lanes[lane.key] = self.lane_at[worker.address] = lane
-                batch.lanes.add(lane)
-                invitations.append((lane.key, worker.address))
+                consumer, batch.worker_timeout = Consumer(batch, worker), NO_WORKER_TIMEOUT
+                self._consumers[consumer.key] = self._consumer_at[worker.address] = consumer
+                batch.consumers.add(consumer)
+                invitations.append((consumer.key, worker.address))
         return invitations
 
-    def _drop(self, lane: Lane) -> None:
-        del self.lanes[lane.key], self.lane_at[lane.worker.address]
-        lane.batch.lanes.remove(lane)
-        lane.batch.ended.append(lane.key)
+    def _drop(self, consumer: Consumer) -> None:
+        del self._consumers[consumer.key], self._consumer_at[consumer.worker.address]
+        consumer.batch.consumers.remove(consumer)
+        consumer.batch.ended.append(consumer.key)
 
-    def _drop_failed_lanes(self, batch: Batch) -> None:
-        for lane in list(batch.lanes):
-            task = self.scheduler.tasks.get(lane.key)
-            if task and task.state == "erred" and not lane.trouble:
-                if (index := lane.take_back()) is not None:
+    def _drop_failed_consumers(self, batch: Batch) -> None:
+        for consumer in list(batch.consumers):
+            task = self.scheduler.tasks.get(consumer.key)
+            if task and task.state == "erred" and not consumer.trouble:
+                if (index := consumer.take_back()) is not None:
                     batch.queue.appendleft(index)
                     batch.tell("requeued", index)
-                self._drop(lane)
-                if not lane.loaded:  # A missing module or file will still be missing the next time.
-                    batch.setbacks[_seat(lane.worker)] = SETBACK_LIMIT - 1
-                self._set_back(lane, task.exception_text or "The worker kept dying.")
+                self._drop(consumer)
+                if not consumer.loaded:  # A missing module or file will still be missing the next time.
+                    batch.setbacks[_stable_address(consumer.worker)] = SETBACK_LIMIT - 1
+                self._set_back(consumer, task.exception_text or "The worker kept dying.")
 
     def _recall_moved(self, batch: Batch) -> None:
         """Items whose larger workers never come, or cannot run them, get their last try on any."""
         for need, items in [(need, items) for need, items in batch.moved.items() if items]:
             larger = [worker for worker in self.scheduler.workers.values() if need[0] in worker.resources]
-            if any(batch.setbacks[_seat(worker)] < SETBACK_LIMIT for worker in larger):
+            if any(batch.setbacks[_stable_address(worker)] < SETBACK_LIMIT for worker in larger):
                 batch.last_seen[need] = self.loop.time()
             elif larger or self.loop.time() - batch.last_seen[need] > FIRST_WORKER_TIMEOUT:
                 batch.retried.update(items)
                 batch.queue.extend(batch.moved.pop(need))
 
-    def _set_back(self, lane: Lane, why: str) -> None:
-        lane.batch.setbacks[_seat(lane.worker)] += 1
-        if lane.batch.setbacks[_seat(lane.worker)] >= SETBACK_LIMIT:
-            lane.batch.tell("unusable", lane.name, why)
+    def _set_back(self, consumer: Consumer, why: str) -> None:
+        consumer.batch.setbacks[_stable_address(consumer.worker)] += 1
+        if consumer.batch.setbacks[_stable_address(consumer.worker)] >= SETBACK_LIMIT:
+            consumer.batch.tell("unusable", consumer.name, why)
 
     # Giving up
 
-    def _expire(self, lane: Lane, due: float | None) -> None:
+    def _expire(self, consumer: Consumer, due: float | None) -> None:
         if due is not None and self.loop.time() > due + GRACE:
             # The scheduler itself was held up, so the result may be waiting unread.
-            lane.timer = self.loop.call_later(GRACE, self._expire, lane, None)
-        elif (index := lane.take_back()) is not None:
-            self._recover(lane, index)
-            del lane.batch.items[index]
-            lane.batch.tell("expired", index, lane.name)
+            consumer.timer = self.loop.call_later(GRACE, self._expire, consumer, None)
+        elif (index := consumer.take_back()) is not None:
+            self._recover(consumer, index)
+            del consumer.batch.items[index]
+            consumer.batch.tell("expired", index, consumer.name)
 
     def _stop(self, batch: Batch, why: str, cause: str = "") -> None:
         if batch.timer:
@@ -331,18 +348,20 @@ class Dispatcher(SchedulerPlugin):
         if batch.stopped:
             return
         batch.stopped, batch.cause = True, cause
-        for lane in list(batch.lanes):
-            if (index := lane.take_back()) is not None:
-                self._recover(lane, index, FINISH_TIMEOUT)
-                batch.tell("cancelled", index, lane.name)
-            elif not lane.trouble:
-                self._drop(lane)
+        for consumer in list(batch.consumers):
+            if (index := consumer.take_back()) is not None:
+                self._recover(consumer, index, FINISH_TIMEOUT)
+                batch.tell("cancelled", index, consumer.name)
+            elif not consumer.trouble:
+                self._drop(consumer)
         batch.tell("stopped", why)
 
     def _stop_if_hopeless(self, batch: Batch) -> None:
         def is_usable(worker: Any) -> bool:
-            lane = self.lane_at.get(worker.address)
-            return batch.setbacks[_seat(worker)] < SETBACK_LIMIT and not (lane and lane.trouble == "frozen")
+            consumer = self._consumer_at.get(worker.address)
+            return batch.setbacks[_stable_address(worker)] < SETBACK_LIMIT and not (
+                consumer and consumer.trouble == "frozen"
+            )
 
         if self.scheduler.workers or self.recoveries:
             batch.had_workers = self.loop.time()
@@ -359,56 +378,56 @@ class Dispatcher(SchedulerPlugin):
 
     # Getting workers back
 
-    def _recover(self, lane: Lane, stuck_on: int | None, timeout: float = 0.0) -> None:
+    def _recover(self, consumer: Consumer, stuck_on: int | None, timeout: float = 0.0) -> None:
         """Starts to get back a worker that is stuck on an item or, given none, has died."""
-        lane.batch.recovering += 1
-        lane.answered.clear()
-        lane.trouble = "finishing" if timeout else "restarting" if lane.worker.nanny else "abandoning"
+        consumer.batch.recovering += 1
+        consumer.answered.clear()
+        consumer.trouble = "finishing" if timeout else "restarting" if consumer.worker.nanny else "abandoning"
         returned = asyncio.Event()
-        if lane.worker.nanny:
-            self.returns[lane.worker.nanny] = returned
-        recovery = self.loop.create_task(self._see_through(lane, stuck_on, timeout, returned))
+        if consumer.worker.nanny:
+            self.returns[consumer.worker.nanny] = returned
+        recovery = self.loop.create_task(self._run_recovery(consumer, stuck_on, timeout, returned))
         self.recoveries.add(recovery)
         recovery.add_done_callback(self.recoveries.discard)
 
-    async def _see_through(
-        self, lane: Lane, stuck_on: int | None, timeout: float, returned: asyncio.Event
+    async def _run_recovery(
+        self, consumer: Consumer, stuck_on: int | None, timeout: float, returned: asyncio.Event
     ) -> None:
         fate = "gone"
         try:
-            if timeout and await _is_set_within(lane.answered, timeout):
+            if timeout and await _is_set_within(consumer.answered, timeout):
                 fate = "spared"
-            elif lane.worker.nanny and await self._restart(lane, returned):
+            elif consumer.worker.nanny and await self._restart(consumer, returned):
                 fate = "restarted"
-            elif stuck_on is not None and lane.key in self.lanes:
-                fate = "abandoned" if await self._abandon(lane, stuck_on) else "frozen"
+            elif stuck_on is not None and consumer.key in self._consumers:
+                fate = "abandoned" if await self._abandon(consumer, stuck_on) else "frozen"
         finally:
-            if self.returns.get(lane.worker.nanny) is returned:
-                del self.returns[lane.worker.nanny]
-            lane.batch.recovering -= 1
-            lane.batch.tell("recovered", lane.name, fate)
+            if self.returns.get(consumer.worker.nanny) is returned:
+                del self.returns[consumer.worker.nanny]
+            consumer.batch.recovering -= 1
+            consumer.batch.tell("recovered", consumer.name, fate)
 
-    async def _restart(self, lane: Lane, returned: asyncio.Event) -> bool:
-        nanny = self.scheduler.rpc(lane.worker.nanny)
+    async def _restart(self, consumer: Consumer, returned: asyncio.Event) -> bool:
+        nanny = self.scheduler.rpc(consumer.worker.nanny)
         with suppress(OSError, asyncio.TimeoutError):
-            if lane.key in self.lanes:  # Else its worker has died already.
-                lane.trouble = "restarting"
-                function, args = cloudpickle.dumps(kill_worker), cloudpickle.dumps((lane.worker.address,))
+            if consumer.key in self._consumers:  # Else its worker has died already.
+                consumer.trouble = "restarting"
+                function, args = cloudpickle.dumps(kill_worker), cloudpickle.dumps((consumer.worker.address,))
                 await wait_for(nanny.run(function=function, args=args), NANNY_TIMEOUT)
             else:
                 await wait_for(nanny.identity(), NANNY_TIMEOUT)
             await wait_for(returned.wait(), RESTART_TIMEOUT)
         return returned.is_set()
 
-    async def _abandon(self, lane: Lane, index: int) -> bool:
+    async def _abandon(self, consumer: Consumer, index: int) -> bool:
         """Tells a worker that cannot be restarted to go on in a new thread."""
-        if lane.answered.is_set():  # The item ended by itself in the meantime.
-            if lane.trouble == "restarting":
-                self._drop(lane)
+        if consumer.answered.is_set():  # The item ended by itself in the meantime.
+            if consumer.trouble == "restarting":
+                self._drop(consumer)
             return True
-        lane.trouble = "abandoning"
-        message = {"op": f"{PROTOCOL}_abandon", "lane": lane.key, "index": index}
-        self.scheduler.worker_send(lane.worker.address, message)
-        if not await _is_set_within(lane.answered, ABANDON_TIMEOUT):
-            lane.trouble = "frozen"
-        return lane.answered.is_set()
+        consumer.trouble = "abandoning"
+        message = {"op": f"{PROTOCOL}_abandon", "consumer": consumer.key, "index": index}
+        self.scheduler.worker_send(consumer.worker.address, message)
+        if not await _is_set_within(consumer.answered, ABANDON_TIMEOUT):
+            consumer.trouble = "frozen"
+        return consumer.answered.is_set()

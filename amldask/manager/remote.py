@@ -1,4 +1,4 @@
-"""The client's side of the dispatcher: sends it a batch, submits the lanes it asks for, reads its news."""
+"""The client's side of the dispatcher: sends it a batch, submits the tasks it asks for, reads its news."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ class Remote:
         batch, job = uuid.uuid4().hex, pickle.dumps((pickled(func, "func"), loaders))
         timeout = None if deadline is None else deadline - time.monotonic()
         reply_timeout = None if timeout is None else max(timeout, 0) + SCHEDULER_TIMEOUT
-        lanes: dict[str, Any] = {}
+        consumers: dict[str, Any] = {}
         try:
             self._ask(
                 "open",
@@ -99,9 +99,9 @@ class Remote:
             while True:
                 reply = self._ask("poll", batch=batch, callback_timeout=reply_timeout)
                 for key, address in reply["invitations"]:
-                    lanes[key] = self._submit_lane(key, address)
+                    consumers[key] = self._submit_consumer(key, address)
                 for key in reply["ended"]:
-                    lanes.pop(key).release()
+                    consumers.pop(key).release()
                 report.deaths.update(reply["deaths"])
                 report.cause = reply["cause"]
                 for event, *details in reply["news"]:
@@ -113,15 +113,15 @@ class Remote:
         finally:
             with suppress(SchedulerError):
                 self._ask("discard", batch=batch, callback_timeout=TIDYING_TIMEOUT)
-            for lane in lanes.values():
-                lane.release()
+            for consumer in consumers.values():
+                consumer.release()
 
     def _send_code(self) -> None:
         """Functions and loaders go to the workers outside any graph."""
         if send := getattr(self.client, "send_code", None):
             send()
 
-    def _submit_lane(self, key: str, address: str) -> Any:
+    def _submit_consumer(self, key: str, address: str) -> Any:
         serve = evaluation.serve
         # Dask would pickle `serve` itself by name. A lambda has none, and takes it along by value.
         return self.client.submit(lambda: serve(key), key=key, workers=[address], pure=False)

@@ -24,7 +24,7 @@ from distributed import get_worker, utils
 
 #: Begins every name that is added to a scheduler or a worker. Both outlive their clients, which may be of
 #: other versions, so change it whenever a message changes.
-PROTOCOL = "amldask_map2"
+PROTOCOL = "amldask_map3"
 
 
 class _Slot:
@@ -116,11 +116,11 @@ class _Abandonments:
     def __init__(self) -> None:
         self.signals: dict[tuple[str, int], Future[None]] = {}
 
-    def signal(self, lane: str, index: int) -> Future[None]:
-        return self.signals.setdefault((lane, index), Future())
+    def signal(self, consumer: str, index: int) -> Future[None]:
+        return self.signals.setdefault((consumer, index), Future())
 
-    def __call__(self, lane: str, index: int) -> None:
-        self.signal(lane, index).set_result(None)
+    def __call__(self, consumer: str, index: int) -> None:
+        self.signal(consumer, index).set_result(None)
 
 
 async def _let_nanny_catch_up(worker: Any) -> None:
@@ -133,19 +133,19 @@ async def _let_nanny_catch_up(worker: Any) -> None:
         await utils.wait_for(worker.rpc(worker.nanny).run(function=cloudpickle.dumps(has_heard)), 10)
 
 
-def serve(lane: str) -> None:
+def serve(consumer: str) -> None:
     """The task that works through a batch on one worker, taking items from the scheduler one by one.
 
     One request hands in a result and takes the next item. So no item starts until the one before is safe,
     and the scheduler knows what is running even when native code has frozen this whole process.
     """
     worker: Any = get_worker()  # Its declared types leave out the loop's and the handlers' attributes.
-    if worker.nanny and f"{PROTOCOL}_abandon" not in worker.stream_handlers:  # This is its first lane.
+    if worker.nanny and f"{PROTOCOL}_abandon" not in worker.stream_handlers:  # This is its first consumer.
         asyncio.run_coroutine_threadsafe(_let_nanny_catch_up(worker), worker.loop.asyncio_loop).result()
     abandonments = worker.stream_handlers.setdefault(f"{PROTOCOL}_abandon", _Abandonments())
 
     def ask(request: str, **message: Any) -> Any:
-        call = getattr(worker.scheduler, f"{PROTOCOL}_{request}")(lane=lane, **message)
+        call = getattr(worker.scheduler, f"{PROTOCOL}_{request}")(consumer=consumer, **message)
         return asyncio.run_coroutine_threadsafe(call, worker.loop.asyncio_loop).result()
 
     if not (job := ask("join")):
@@ -165,8 +165,8 @@ def serve(lane: str) -> None:
         while assignment := ask("exchange", outcome=outcome):
             index, item = assignment
             running = runner.submit(attempt, evaluate, item)
-            wait([running, abandonments.signal(lane, index)], return_when=FIRST_COMPLETED)
-            del abandonments.signals[lane, index]
+            wait([running, abandonments.signal(consumer, index)], return_when=FIRST_COMPLETED)
+            del abandonments.signals[consumer, index]
             if running.done():
                 outcome = running.result()
             else:
