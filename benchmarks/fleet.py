@@ -108,7 +108,7 @@ async def main(address, scheduler_id, session, pool, processes, *jobs):
         "scheduler_id": scheduler_id,
         "layout": (int(processes), 1, 2**32),
     }
-    about |= {"resources": resources, "warning": "", "uptime": 0, "deadline": None, "patience": 300}
+    about |= {"resources": resources, "warning": "", "uptime": 0, "deadline": None, "death_timeout": 300}
     details = {
         "status": "running",
         "nthreads": 1,

@@ -3,6 +3,8 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
+from graphlib import CycleError, TopologicalSorter
 
 import pytest
 
@@ -71,6 +73,46 @@ def test_imports_point_down():
                 allowed = top != "tests" and (layer != "node" or top in ON_NODES)
             wrong += [] if allowed else [f"{path.relative_to(ROOT)} imports {name}"]
     assert wrong == []
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def imported_modules(path, modules):
+    """Those of `modules` that a file imports, anywhere in it. A package counts if a name is taken from it."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in modules)
+        elif isinstance(node, ast.ImportFrom):
+            package = path.relative_to(ROOT).parts[: -node.level] if node.level else ()
+            source = ".".join(filter(None, [*package, node.module]))
+            for alias in node.names:
+                if f"{source}.{alias.name}" in modules:
+                    yield f"{source}.{alias.name}"
+                elif source in modules:
+                    yield source
+
+
+def test_no_imports_form_a_circle():
+    modules = {module_name(path): path for path in PACKAGE.rglob("*.py")}
+    graph = {name: set(imported_modules(path, modules)) for name, path in modules.items()}
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])))
+
+
+def test_no_two_classes_share_a_name():
+    """A standalone job's AMLCluster has that name so that scripts run there unchanged."""
+    bodies = [ast.parse(path.read_text()).body for path in PACKAGE.rglob("*.py")]
+    names = Counter(node.name for body in bodies for node in body if isinstance(node, ast.ClassDef))
+    assert {name: count for name, count in names.items() if count > 1} == {"AMLCluster": 2}
+
+
+def test_no_three_files_share_a_name():
+    names = Counter(path.name for path in PACKAGE.rglob("*.py"))
+    assert [name for name, count in names.items() if count > 2] == ["__init__.py"]
 
 
 def test_the_public_names():

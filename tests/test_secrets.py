@@ -11,7 +11,7 @@ from amldask.jobs.render import render_job
 from amldask.session.rendering import job_for
 from amldask.settings import load_settings
 from amldask.standalone.rendering import rendered
-from amldask.standalone.snapshot import Snapshot
+from amldask.standalone.snapshot import CodeSnapshot
 from tests.support import write
 
 SECRET = "hunter2hunter2"
@@ -104,5 +104,5 @@ def test_the_files_that_are_said_to_stay_behind_do(monkeypatch):
     for name in (*staying, *(f"pack/{name}" for name in staying), "pack/__init__.py", "state/record.json"):
         write(f"project/{name}", "")
     monkeypatch.setenv("AMLDASK_HOME", os.path.abspath("project/state"))
-    snapshot = Snapshot(write("project/a.py", "import pack"), [], Path("project").absolute())
+    snapshot = CodeSnapshot(write("project/a.py", "import pack"), [], Path("project").absolute())
     assert sorted(snapshot.files) == ["a.py", "pack/__init__.py"]

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from amldask.backends.azure.history import Entry
+from amldask.backends.azure.history import JobEntry
 from amldask.model.words import count, duration
 from amldask.settings.model import Ceilings
 from amldask.settings.tags import LIFETIME_TAG, NODES_TAG
 
 
 class Breach(NamedTuple):
-    entry: Entry
+    entry: JobEntry
     reason: str
 
 
@@ -24,9 +24,9 @@ class Excess(NamedTuple):
     nodes: int
 
 
-def choose(entries: Iterable[Entry], ceilings: Ceilings, now: float) -> tuple[list[Breach], list[Excess]]:
+def choose(entries: Iterable[JobEntry], ceilings: Ceilings, now: float) -> tuple[list[Breach], list[Excess]]:
     """A lifetime counts from the job's submit. A user is a creator and an owner label together."""
-    breaches, excess, users = list[Breach](), list[Excess](), dict[tuple[str, str, bool], list[Entry]]()
+    breaches, excess, users = list[Breach](), list[Excess](), dict[tuple[str, str, bool], list[JobEntry]]()
     for entry in {entry.name: entry for entry in entries if entry.active}.values():
         age = now - (entry.created or entry.started or now)
         if ceilings.lifetime and age > ceilings.lifetime:

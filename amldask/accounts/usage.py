@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
-from amldask.backends.azure.history import Entry
+from amldask.backends.azure.history import JobEntry
 from amldask.errors import AmlDaskError, excerpt, printable
 from amldask.model.job import FINAL_STATUSES, Price
 from amldask.model.words import count
@@ -51,7 +51,7 @@ def _day(flag: str, text: str) -> float:
     raise AmlDaskError(f"{flag}: cannot use the value {excerpt(text)}: give a date as YYYY-MM-DD.")
 
 
-def grouping(by: str) -> Callable[[Entry], str]:
+def grouping(by: str) -> Callable[[JobEntry], str]:
     if by == "user":
         return lambda entry: entry.creator
     if by == "pool":  # Azure ignores the case of a compute's name.
@@ -95,9 +95,9 @@ class Sum:
 
 
 def add_up(
-    entries: Iterable[Entry],
-    key_of: Callable[[Entry], str],
-    price_of: Callable[[Entry], Price | None],
+    entries: Iterable[JobEntry],
+    key_of: Callable[[JobEntry], str],
+    price_of: Callable[[JobEntry], Price | None],
     period: Period,
     now: float,
 ) -> dict[str, Any]:
@@ -123,7 +123,7 @@ def add_up(
     return {"rows": rows, "total": total.plain(), "notes": list(_notes(total))}
 
 
-def _span(entry: Entry, now: float) -> tuple[float, float] | None:
+def _span(entry: JobEntry, now: float) -> tuple[float, float] | None:
     """From when to when it had nodes, if Azure says."""
     if not entry.started:
         return None

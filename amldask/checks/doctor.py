@@ -19,7 +19,7 @@ from amldask.deploy.names import network_of
 from amldask.deploy.reach import Doubt
 from amldask.deploy.rules import ports_of
 from amldask.deploy.topology import (
-    Compute,
+    ComputeResource,
     Topology,
     check_own_network,
     is_managed,
@@ -54,7 +54,7 @@ class Doctor:
         self.nodes = settings.max_nodes or settings.nodes
         self.caller = ""
         self.resource: Json = {}
-        self.computes: list[Compute] = []
+        self.computes: list[ComputeResource] = []
         #: The networks, or why they cannot be read.
         self._topology: Topology | AmlDaskError = Unknown("Not read yet.")
 
@@ -120,11 +120,11 @@ class Doctor:
         return self.settings.tls
 
     @property
-    def clusters(self) -> dict[str, Compute]:
+    def clusters(self) -> dict[str, ComputeResource]:
         return {each.name.lower(): each for each in self.computes if each.is_cluster}
 
     @property
-    def pool(self) -> Compute:
+    def pool(self) -> ComputeResource:
         if self.settings.pool.lower() not in self.clusters:
             raise Skip("There is no such pool.")
         return self.clusters[self.settings.pool.lower()]
@@ -136,7 +136,7 @@ class Doctor:
         return self.pool.subnet
 
     @property
-    def instances(self) -> list[Compute]:
+    def instances(self) -> list[ComputeResource]:
         """Where the scheduler would run: at `host`, else on this instance, else on any."""
         every = [each for each in self.computes if not each.is_cluster]
         if self.settings.host:
@@ -145,7 +145,7 @@ class Doctor:
         return here or [each for each in every if each.subnet] or every
 
     @property
-    def some_instances(self) -> list[Compute]:
+    def some_instances(self) -> list[ComputeResource]:
         if not self.instances:
             raise Skip("The scheduler would run on no ComputeInstance of this workspace.")
         return self.instances

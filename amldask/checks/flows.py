@@ -10,7 +10,7 @@ from amldask.checks.verdict import Skip, Unknown
 from amldask.deploy.placement import duty
 from amldask.deploy.plan import NO_SUBNET, machines, missing_path
 from amldask.deploy.rules import Ports, dask_rules, kind_of, table
-from amldask.deploy.topology import Compute, Topology
+from amldask.deploy.topology import ComputeResource, Topology
 from amldask.deploy.traffic import Rule, Traffic, first_against
 from amldask.errors import AmlDaskError
 
@@ -18,7 +18,7 @@ from amldask.errors import AmlDaskError
 FLOWS = tuple(rule["name"] for rule in table()["rules"] if rule["name"] != "ssh")
 
 
-def check_one_network(topology: Topology, pool: Compute, instances: list[Compute]) -> str:
+def check_one_network(topology: Topology, pool: ComputeResource, instances: list[ComputeResource]) -> str:
     for compute in (pool, *instances):
         if not compute.subnet:
             raise AmlDaskError(f"{compute.name} has no subnet. {NO_SUBNET}")
@@ -29,20 +29,25 @@ def check_one_network(topology: Topology, pool: Compute, instances: list[Compute
 
 
 def check_flow(
-    kind: str, topology: Topology, pool: Compute, instances: list[Compute], ports: Ports, host: str | None
+    kind: str,
+    topology: Topology,
+    pool: ComputeResource,
+    instances: list[ComputeResource],
+    ports: Ports,
+    host: str | None,
 ) -> str:
     """Follows the flow out of each source's subnet and into each destination's."""
     entry = next(rule for rule in table()["rules"] if rule["name"] == kind)
     allowed = entry["access"] == "Allow"
     clusters = [compute for compute in topology.computes if compute.is_cluster and compute.subnet]
-    ends: dict[str, list[Compute]] = {
+    ends: dict[str, list[ComputeResource]] = {
         "instances": instances,
         "clusters": clusters if entry["from"] == entry["to"] else [pool],
         "public": [compute for compute in (pool, *instances) if compute.public],
     }
     if entry["to"] == "public" and not ends["public"]:
         raise Skip("No public IPs.")
-    origins: list[Compute | None] = [*ends[entry["from"]]] if entry["from"] in ends else [None]
+    origins: list[ComputeResource | None] = [*ends[entry["from"]]] if entry["from"] in ends else [None]
     if entry["from"] == "instances" and host and not instances:
         origins = [None]
     checked = False
@@ -66,13 +71,13 @@ def check_flow(
     return "Open." if allowed else "Closed to all but the machines of Dask."
 
 
-def _groups(topology: Topology, compute: Compute | None) -> Iterator[tuple[str, list[Rule]]]:
+def _groups(topology: Topology, compute: ComputeResource | None) -> Iterator[tuple[str, list[Rule]]]:
     if compute and (group_id := topology.group_of(compute.subnet)):
         yield short(group_id), topology.rules_at(compute.subnet)
 
 
 def _check_open(
-    topology: Topology, traffic: Traffic, source: Compute | None, target: Compute, what: str
+    topology: Topology, traffic: Traffic, source: ComputeResource | None, target: ComputeResource, what: str
 ) -> None:
     for end, inbound in ((source, False), (target, True)):
         for group, rules in _groups(topology, end):
@@ -83,7 +88,7 @@ def _check_open(
 
 
 def _check_closed(
-    topology: Topology, deny: Rule, target: Compute, ports: Ports, host: str | None, what: str
+    topology: Topology, deny: Rule, target: ComputeResource, ports: Ports, host: str | None, what: str
 ) -> None:
     if not topology.group_of(target.subnet):
         raise AmlDaskError(f"{what} is open: its subnet has no security group. Run `amldask deploy-network`.")

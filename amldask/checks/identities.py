@@ -11,7 +11,7 @@ from amldask.deploy import roles
 from amldask.deploy.names import Place
 from amldask.deploy.reach import Doubt
 from amldask.deploy.sizes import has_gpu
-from amldask.deploy.topology import Compute
+from amldask.deploy.topology import ComputeResource
 from amldask.errors import AmlDaskError
 
 PULL = "Microsoft.ContainerRegistry/registries/pull/read"
@@ -22,7 +22,7 @@ SECRET_ACTIONS = {
 }
 
 
-def check_image_pull(arm: Arm, workspace: Json, pool: Compute) -> str:
+def check_image_pull(arm: Arm, workspace: Json, pool: ComputeResource) -> str:
     registry_id = workspace["properties"].get("containerRegistry")
     if not registry_id:
         return "The workspace has no registry yet. Azure ML makes one at the first image build."
@@ -43,7 +43,7 @@ def check_image_pull(arm: Arm, workspace: Json, pool: Compute) -> str:
     return f"The identity of {pool.name} pulls from {registry}."
 
 
-def check_image_build(arm: Arm, workspace: Json, clusters: dict[str, Compute]) -> str:
+def check_image_build(arm: Arm, workspace: Json, clusters: dict[str, ComputeResource]) -> str:
     fields, closed = workspace["properties"], []
     for key, rules in (("containerRegistry", "networkRuleSet"), ("storageAccount", "networkAcls")):
         found = arm.get(fields[key])["properties"] if fields.get(key) else {}
@@ -68,13 +68,13 @@ def check_image_build(arm: Arm, workspace: Json, clusters: dict[str, Compute]) -
     )
 
 
-def check_vault(arm: Arm, vault: Json, pool: Compute, caller: str) -> str:
+def check_vault(arm: Arm, vault: Json, pool: ComputeResource, caller: str) -> str:
     if problems := " ".join(_vault_problems(arm, vault, pool, caller)):
         raise AmlDaskError(problems)
     return f"You can keep TLS keys in {vault['name']}, and {pool.name} can get them."
 
 
-def _vault_problems(arm: Arm, vault: Json, pool: Compute, caller: str) -> Iterator[str]:
+def _vault_problems(arm: Arm, vault: Json, pool: ComputeResource, caller: str) -> Iterator[str]:
     fields, name = vault["properties"], vault["name"]
     uses_roles = fields.get("enableRbacAuthorization")
 
@@ -107,7 +107,7 @@ def _vault_problems(arm: Arm, vault: Json, pool: Compute, caller: str) -> Iterat
         yield f"{pool.name} may not get secrets from {name}. {fix}"
 
 
-def check_other_secrets(arm: Arm, workspace: Json, pool: Compute, tls: str) -> str:
+def check_other_secrets(arm: Arm, workspace: Json, pool: ComputeResource, tls: str) -> str:
     """Warns if the pool can get the workspace's secrets, since anyone who may submit can use its identity."""
     vault = arm.get(workspace["properties"]["keyVault"])
     for principal in pool.principals:
@@ -144,7 +144,7 @@ def _role_removal(principal: str, role: Json, scope: str) -> str:
     )
 
 
-def check_login_role(arm: Arm, workspace: Json, instances: list[Compute]) -> str:
+def check_login_role(arm: Arm, workspace: Json, instances: list[ComputeResource]) -> str:
     scope = Place.of(workspace["id"]).scope
     for instance in instances:
         for principal in instance.principals:

@@ -97,7 +97,7 @@ def nodes_problem(backend: Backend, compute: Compute, uri: str = "") -> str:
         return ""
 
 
-def check_nodes(arm: Arm, pool: topology.Compute, check_network: Callable[[Json], str]) -> str:
+def check_nodes(arm: Arm, pool: topology.ComputeResource, check_network: Callable[[Json], str]) -> str:
     """Doctor's line on the pool. `check_network` gets the storage account, and judges the way to it."""
     store = _identity_store(arm, storage.DATASTORE)
     nodes = f"cluster {pool.name}"
@@ -208,7 +208,7 @@ def _principals(arm: Arm, compute: Compute) -> list[str]:
     """The object IDs of the nodes' identities, the default one first."""
     workspace_id = arm.access.workspace.resource_id
     if not compute.serverless:
-        return topology.Compute(arm.get(f"{workspace_id}/computes/{compute.name}")).principals
+        return topology.ComputeResource(arm.get(f"{workspace_id}/computes/{compute.name}")).principals
     assigned = (arm.get(workspace_id).get("identity") or {}).get("userAssignedIdentities") or {}
     return [identity["principalId"] for identity in assigned.values() if identity.get("principalId")]
 

@@ -21,7 +21,7 @@ ENDED = ("Succeeded", "Failed", "Canceled")
 TIMEOUT = 2 * 3600
 
 
-class Change(NamedTuple):
+class ResourceChange(NamedTuple):
     action: str
     resource: str
     detail: str = ""
@@ -36,7 +36,9 @@ class Deployment:
     def _operations(self) -> Any:
         return self.arm.deployments(self.place.subscription).deployments
 
-    def what_if(self, template: Json, parameters: Json, new_group_at: str | None = None) -> list[Change]:
+    def what_if(
+        self, template: Json, parameters: Json, new_group_at: str | None = None
+    ) -> list[ResourceChange]:
         """With `new_group_at`, as if the resource group were first created in that region."""
         properties = _properties(template, parameters)
         as_reader = {"validationLevel": "ProviderNoRbac"}  # Otherwise Azure demands the right to write each.
@@ -52,7 +54,9 @@ class Deployment:
         if result.get("error"):
             raise BackendError(f"Azure would refuse the deployment: {causes(result['error'])}", 400)
         return [
-            Change(ACTIONS[each["changeType"]], each["resourceId"], ", ".join(_paths(each.get("delta"))))
+            ResourceChange(
+                ACTIONS[each["changeType"]], each["resourceId"], ", ".join(_paths(each.get("delta")))
+            )
             for each in (result.get("properties") or {}).get("changes") or []
             if each["changeType"] in ACTIONS
         ]

@@ -9,8 +9,8 @@ from functools import cache, partial
 
 from amldask.assets import asset_folder
 from amldask.backends.azure.arm import Arm, Json, short, unless, visible
-from amldask.deploy.deployments import Change
-from amldask.deploy.layout import Layout
+from amldask.deploy.deployments import ResourceChange
+from amldask.deploy.layout import ResourceLayout
 from amldask.deploy.present import Present
 from amldask.deploy.roles import AUTHORIZATION, policy_removal, secret_verbs
 
@@ -55,7 +55,7 @@ class Grants:
         self.read(present.layout.group.scope)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> ResourceLayout:
         return self.present.layout
 
     def read(self, scope: str) -> None:
@@ -111,7 +111,7 @@ class Grants:
                 roles = ["dataScientist", *writes_keys, *([] if keys else data)]
                 yield f"the user {known or 'in loginUserObjectId'}", known, roles
 
-    def plan(self, values: Json) -> tuple[list[Change], list[str]]:
+    def plan(self, values: Json) -> tuple[list[ResourceChange], list[str]]:
         """What will be granted, and what the user should know of it."""
         vault_id = self.layout.keys_vault_id(values)
         shared = vault_id.lower() == self.layout.id_of("keyVault").lower()
@@ -144,7 +144,7 @@ class Grants:
                 f"{short(vault_id)} has access policies, which cannot hold the clusters to session keys: "
                 "they can get every secret in it. Name another vault in keyVault.sessionKeysVaultResourceId."
             )
-        return [Change("grant", scope, "\n".join(each)) for scope, each in lines.items()], notes
+        return [ResourceChange("grant", scope, "\n".join(each)) for scope, each in lines.items()], notes
 
     def unneeded(self, values: Json) -> Iterator[str]:
         """Notes on the rights that are held, and that these parameters would not grant."""

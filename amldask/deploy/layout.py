@@ -21,13 +21,13 @@ NETWORKS = "Microsoft.Network/virtualNetworks"
 
 
 @dataclass(frozen=True)
-class Layout:
+class ResourceLayout:
     group: Place
     stem: str
     login: str
 
     @classmethod
-    def choose(cls, arm: Arm, group: Place, name: str, exists: bool) -> Layout:
+    def choose(cls, arm: Arm, group: Place, name: str, exists: bool) -> ResourceLayout:
         """The names in use, or for a new workspace, names that no other has."""
         subscription, postfix = group.subscription.lower(), _postfix(group)
         listed = arm.items(group.scope, f"providers/{WORKSPACES}") if exists else []

@@ -11,7 +11,7 @@ from amldask.backends.azure.arm import Json, short
 from amldask.deploy.names import network_of, own_group_id
 from amldask.deploy.placement import LAST, place
 from amldask.deploy.rules import Machines, Ports, dask_rules, is_amldask_rule, kind_of
-from amldask.deploy.topology import Compute, Topology
+from amldask.deploy.topology import ComputeResource, Topology
 from amldask.deploy.traffic import Rule, Spans, against, first_against, group_rules
 from amldask.errors import AmlDaskError
 
@@ -41,11 +41,11 @@ class Plan:
     rules: dict[str, list[Json]] = field(default_factory=dict)
 
 
-def machines(topology: Topology, computes: Sequence[Compute], host: str | None = None) -> Machines:
+def machines(topology: Topology, computes: Sequence[ComputeResource], host: str | None = None) -> Machines:
     """The addresses that rules know these computes by. `host` is a scheduler on some other machine."""
     placed = [compute for compute in computes if compute.subnet]
 
-    def of(compute: Compute) -> list[str]:
+    def of(compute: ComputeResource) -> list[str]:
         return (
             topology.prefixes(compute.subnet) if compute.is_cluster else list(filter(None, [compute.address]))
         )
@@ -122,7 +122,7 @@ def _unreachable(topology: Topology) -> Iterator[str]:
             yield problem
 
 
-def missing_path(topology: Topology, one: Compute, other: Compute) -> str | None:
+def missing_path(topology: Topology, one: ComputeResource, other: ComputeResource) -> str | None:
     """Why packets do not get from each to the other, whatever the security groups allow."""
     if not topology.joins(one.subnet, other.subnet):
         here, there = (short(network_of(each.subnet)) for each in (one, other))

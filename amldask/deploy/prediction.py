@@ -5,7 +5,7 @@ from __future__ import annotations
 from amldask.backends.azure.arm import Arm, Json, short
 from amldask.deploy.names import network_of, own_group_id
 from amldask.deploy.present import Present
-from amldask.deploy.topology import Compute, Topology, read_topology
+from amldask.deploy.topology import ComputeResource, Topology, read_topology
 
 
 def predict(arm: Arm, present: Present, values: Json, location: str) -> Topology:
@@ -35,9 +35,9 @@ def predict(arm: Arm, present: Present, values: Json, location: str) -> Topology
     return topology
 
 
-def _compute(name: str, kind: str, subnet_id: str, public: bool) -> Compute:
+def _compute(name: str, kind: str, subnet_id: str, public: bool) -> ComputeResource:
     fields = {"subnet": {"id": subnet_id}, "enableNodePublicIp": public}
-    return Compute({"name": name, "properties": {"computeType": kind, "properties": fields}})
+    return ComputeResource({"name": name, "properties": {"computeType": kind, "properties": fields}})
 
 
 def _new_network(subnet_id: str, prefixes: Json, location: str) -> tuple[Json, Json]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from amldask.assets import asset_folder
 from amldask.backends.azure.arm import Arm, Json, short, unless, visible
 from amldask.deploy import roles
-from amldask.deploy.layout import Layout
+from amldask.deploy.layout import ResourceLayout
 from amldask.deploy.names import network_of
 from amldask.deploy.present import Present
 from amldask.deploy.sizes import CLOSED, Region, has_gpu
@@ -57,7 +57,7 @@ def check_sizes(arm: Arm, present: Present, values: Json, location: str) -> Iter
             yield f"{size} is closed to new subscriptions and to more quota. Prefer a newer size."
 
 
-def check_vault_name(arm: Arm, layout: Layout) -> None:
+def check_vault_name(arm: Arm, layout: ResourceLayout) -> None:
     name, subscription = short(layout.id_of("keyVault")), f"/subscriptions/{layout.group.subscription}"
     for vault in visible(lambda: arm.items(subscription, "providers/Microsoft.KeyVault/deletedVaults")) or []:
         if vault["name"].lower() == name:
@@ -78,7 +78,7 @@ def _zones(arm: Arm, values: Json) -> list[str]:
     return [f"{group}/providers/{ZONES}/{zone}" for service in services for zone in zones[service] if group]
 
 
-def needs(arm: Arm, layout: Layout, values: Json) -> Iterator[roles.Need]:
+def needs(arm: Arm, layout: ResourceLayout, values: Json) -> Iterator[roles.Need]:
     """The rights that the deployment takes outside its resource group."""
     if "existingNetwork" in values:
         for use in USES:
@@ -92,7 +92,7 @@ def needs(arm: Arm, layout: Layout, values: Json) -> Iterator[roles.Need]:
         yield vault.rpartition("/providers/")[0], "Microsoft.Resources/deployments/write"
 
 
-def check_named_resources(arm: Arm, layout: Layout, values: Json, location: str) -> Iterator[str]:
+def check_named_resources(arm: Arm, layout: ResourceLayout, values: Json, location: str) -> Iterator[str]:
     """Refuses parameters that name what does not exist. What the caller may not read is taken to exist."""
     subnets = [layout.subnet_id(values, use) for use in USES if "existingNetwork" in values]
     named = [*subnets, *_zones(arm, values), values["logAnalyticsResourceId"]]

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from amldask.backends.azure.arm import Arm, Json, short
 from amldask.backends.azure.vault import VAULT_TAG
-from amldask.deploy.layout import RESOURCES, Layout
+from amldask.deploy.layout import RESOURCES, ResourceLayout
 from amldask.deploy.names import own_group_id
 from amldask.deploy.roles import tagged_vault
-from amldask.deploy.topology import Compute, check_own_network, read_computes
+from amldask.deploy.topology import ComputeResource, check_own_network, read_computes
 from amldask.errors import AmlDaskError
 from amldask.settings.tags import CEILING_TAGS
 
@@ -33,19 +33,19 @@ RESTRICTIONS = {
 
 @dataclass
 class Present:
-    layout: Layout
+    layout: ResourceLayout
     #: The resource group's tags.
     tags: Json = field(default_factory=dict)
     #: Those that exist, by their key in RESOURCES.
     resources: dict[str, Json] = field(default_factory=dict)
     #: By name in lower case.
-    computes: dict[str, Compute] = field(default_factory=dict)
+    computes: dict[str, ComputeResource] = field(default_factory=dict)
     #: The template's own subnet, and the security group that it makes for it.
     subnet: Json | None = None
     security_group: Json | None = None
 
     @classmethod
-    def read(cls, arm: Arm, layout: Layout, group: Json) -> Present:
+    def read(cls, arm: Arm, layout: ResourceLayout, group: Json) -> Present:
         subnet_id = layout.subnet_id({})
         with ThreadPoolExecutor(8) as threads:
             ids = [subnet_id, own_group_id(subnet_id), *map(layout.id_of, RESOURCES)]
@@ -59,7 +59,7 @@ class Present:
         return cls(layout, group.get("tags") or {}, resources, named, subnet, security_group)
 
     @property
-    def login(self) -> Compute | None:
+    def login(self) -> ComputeResource | None:
         return self.computes.get(self.layout.login)
 
     def properties(self, key: str) -> Json:
@@ -242,7 +242,7 @@ def _names(values: Json) -> list[str]:
     return [cluster["name"] for cluster in values["clusters"]]
 
 
-def _keep_cluster(cluster: Json, found: Compute, tags: Json) -> Iterator[str]:
+def _keep_cluster(cluster: Json, found: ComputeResource, tags: Json) -> Iterator[str]:
     cluster["tags"] = (found.resource.get("tags") or {}) | tags | cluster.get("tags", {})
     for key, asked, present in (
         ("size", cluster["size"], found.fields["vmSize"]),
@@ -256,7 +256,7 @@ def _keep_cluster(cluster: Json, found: Compute, tags: Json) -> Iterator[str]:
             )
 
 
-def _keep_login(values: Json, login: Compute) -> Iterator[str]:
+def _keep_login(values: Json, login: ComputeResource) -> Iterator[str]:
     if not values["enableLogin"]:
         yield f"enableLogin is false, but a deployment deletes nothing: {login.name} stays, and bills."
         return

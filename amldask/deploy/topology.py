@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Compute:
+class ComputeResource:
     """A cluster or a ComputeInstance, as ARM has it."""
 
     resource: Json
@@ -67,7 +67,7 @@ class Compute:
 @dataclass(frozen=True)
 class Topology:
     workspace_id: str
-    computes: list[Compute]
+    computes: list[ComputeResource]
     #: The networks of the computes, and security groups, each by its ID in lower case.
     networks: dict[str, Json]
     groups: dict[str, Json]
@@ -149,15 +149,15 @@ def check_own_network(workspace: Json) -> None:
         )
 
 
-def read_computes(arm: Arm, workspace_id: str) -> list[Compute]:
+def read_computes(arm: Arm, workspace_id: str) -> list[ComputeResource]:
     kinds = ("AmlCompute", "ComputeInstance")
     listed = [
         each for each in arm.items(workspace_id, "computes") if each["properties"]["computeType"] in kinds
     ]
-    return sorted(map(Compute, listed), key=lambda compute: compute.name)
+    return sorted(map(ComputeResource, listed), key=lambda compute: compute.name)
 
 
-def read_networks(arm: Arm, workspace_id: str, computes: list[Compute]) -> Topology:
+def read_networks(arm: Arm, workspace_id: str, computes: list[ComputeResource]) -> Topology:
     """The networks of these computes, and the security groups of their subnets."""
     placed = [compute for compute in computes if compute.subnet]
     wanted = {network_of(compute.fields["subnet"]["id"]) for compute in placed}
@@ -174,7 +174,7 @@ def read_networks(arm: Arm, workspace_id: str, computes: list[Compute]) -> Topol
     return topology
 
 
-def read_topology(arm: Arm, workspace_id: str, computes: list[Compute] | None = None) -> Topology:
+def read_topology(arm: Arm, workspace_id: str, computes: list[ComputeResource] | None = None) -> Topology:
     """Also the groups near by, which may hold what an earlier run left or a compute that is gone needed."""
     if computes is None:
         check_own_network(arm.get(workspace_id))

@@ -11,9 +11,9 @@ from amldask.backends.azure.access import Access
 from amldask.backends.azure.arm import Arm, Json, short, unless
 from amldask.deploy import prerequisites, roles
 from amldask.deploy.apply import check_roles, converge
-from amldask.deploy.deployments import DEPLOYMENTS, Change, Deployment, Say
+from amldask.deploy.deployments import DEPLOYMENTS, Deployment, ResourceChange, Say
 from amldask.deploy.grants import Grants
-from amldask.deploy.layout import RESOURCES, Layout
+from amldask.deploy.layout import RESOURCES, ResourceLayout
 from amldask.deploy.names import Place
 from amldask.deploy.parameters import template
 from amldask.deploy.plan import Plan, plan_rules
@@ -38,12 +38,12 @@ NEEDED = (
 class Proposal:
     """A deployment as it will be sent."""
 
-    layout: Layout
+    layout: ResourceLayout
     parameters: Json
     #: The region of a resource group that must first be created.
     new_group_at: str | None
     notes: list[str] = field(default_factory=list)
-    changes: list[Change] = field(default_factory=list)
+    changes: list[ResourceChange] = field(default_factory=list)
     #: Whether a tag of the workspace makes `vault` the default of `tls`.
     has_vault_tag: bool = False
 
@@ -80,7 +80,7 @@ class WorkspaceDeployment:
         self._group = Place(subscription.lower(), resource_group, ())
         self.arm = Arm(Access(Workspace(subscription, resource_group, ""), credential))
 
-    def _deployment(self, layout: Layout) -> Deployment:
+    def _deployment(self, layout: ResourceLayout) -> Deployment:
         return Deployment(self.arm, layout.group.scope, f"amldask-{layout.stem}")
 
     def propose(self, location: str | None, say: Say, only_reads: bool = False) -> Proposal:
@@ -89,7 +89,7 @@ class WorkspaceDeployment:
         location = self._location(group, location)
         # The names depend on Azure's spelling of the group, capitals included.
         place = self._group._replace(resource_group=group["name"]) if group else self._group
-        layout = Layout.choose(self.arm, place, self.parameters["name"], exists=bool(group))
+        layout = ResourceLayout.choose(self.arm, place, self.parameters["name"], exists=bool(group))
         proposal = Proposal(layout, dict(self.parameters), None if group else location)
         if group and not only_reads:
             self._require_roles()
@@ -119,7 +119,7 @@ class WorkspaceDeployment:
         fix = "Ask for Contributor and Role Based Access Control Administrator on that resource group."
         roles.require(self.arm, [(self._group.scope, action) for action in NEEDED], fix)
 
-    def _adjust(self, proposal: Proposal, present: Present, location: str) -> list[Change]:
+    def _adjust(self, proposal: Proposal, present: Present, location: str) -> list[ResourceChange]:
         """Adjusts the parameters to what exists and what can be had. Returns what will be granted."""
         values, notes, grants = proposal.parameters, proposal.notes, Grants(self.arm, present)
         notes += present.keep_hardening(values)
@@ -157,7 +157,7 @@ class WorkspaceDeployment:
 
     def _plan_network(
         self, proposal: Proposal, present: Present, location: str, only_reads: bool
-    ) -> list[Change]:
+    ) -> list[ResourceChange]:
         """Rules that will find no place, and computes with no way out, are refused before any write."""
         values, layout = proposal.parameters, proposal.layout
         topology = predict(self.arm, present, values, location)
@@ -178,9 +178,9 @@ class WorkspaceDeployment:
                 check_roles(self.arm, plan)
             fix = "The platform guide lists the roles."
             roles.require(self.arm, prerequisites.needs(self.arm, layout, values), fix)
-        return [Change(step.action, step.resource, step.detail) for step in plan.steps]
+        return [ResourceChange(step.action, step.resource, step.detail) for step in plan.steps]
 
-    def _what_if(self, proposal: Proposal, present: Present) -> list[Change]:
+    def _what_if(self, proposal: Proposal, present: Present) -> list[ResourceChange]:
         """Without the roles, which Azure foresees only in part."""
         layout, values = proposal.layout, proposal.parameters
         try:
@@ -193,9 +193,11 @@ class WorkspaceDeployment:
                 "roles and rules, but of the rest only the main resources that would be created."
             )
             changes = [
-                Change("create", layout.id_of(key)) for key in RESOURCES if key not in present.resources
+                ResourceChange("create", layout.id_of(key))
+                for key in RESOURCES
+                if key not in present.resources
             ]
-            changes[:0] = [Change("create", layout.group.scope)] if proposal.new_group_at else []
+            changes[:0] = [ResourceChange("create", layout.group.scope)] if proposal.new_group_at else []
         # It skips a module that waits for a value from another, as those of the computes do.
         workspace_id = layout.id_of("workspace")
         for cluster in values["clusters"]:
@@ -207,15 +209,17 @@ class WorkspaceDeployment:
             ):
                 detail = f"up to {nodes} nodes of {cluster['size']}"
                 changes.append(
-                    Change(
+                    ResourceChange(
                         "update" if found else "create", f"{workspace_id}/computes/{cluster['name']}", detail
                     )
                 )
         if values["enableLogin"] and not present.login:
-            changes.append(Change("create", f"{workspace_id}/computes/{layout.login}", values["loginSize"]))
+            changes.append(
+                ResourceChange("create", f"{workspace_id}/computes/{layout.login}", values["loginSize"])
+            )
         return [each for each in changes if "/roleassignments/" not in each.resource.lower()]
 
-    def deploy(self, proposal: Proposal, say: Say) -> list[Change]:
+    def deploy(self, proposal: Proposal, say: Say) -> list[ResourceChange]:
         """Deploys, then adjusts the rules to all the workspace's computes."""
         layout = proposal.layout
 
@@ -232,8 +236,8 @@ class WorkspaceDeployment:
         self._deployment(layout).run(template(), proposal.parameters, say)
         plan = network_plan()
         steps = converge(self.arm, plan, network_plan, say) if plan.steps else []
-        return _merged(proposal.changes, [Change(step.action, step.resource) for step in steps])
+        return _merged(proposal.changes, [ResourceChange(step.action, step.resource) for step in steps])
 
 
-def _merged(*lists: list[Change]) -> list[Change]:
+def _merged(*lists: list[ResourceChange]) -> list[ResourceChange]:
     return list({(each.action, each.resource.lower()): each for listed in lists for each in listed}.values())

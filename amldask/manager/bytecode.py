@@ -29,7 +29,7 @@ HALF = re.compile(r"(?:LOAD|STORE)_FAST")
 Attributes = tuple[str, ...]
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     operation: str
     argument: Any
 
@@ -103,7 +103,7 @@ def _cells(code: CodeType) -> tuple[str, ...]:
     return code.co_cellvars + code.co_freevars
 
 
-def _steps(code: CodeType) -> Iterator[Step]:
+def _steps(code: CodeType) -> Iterator[Instruction]:
     """The instructions, with values in place of indices into the code's tables."""
     places = _places(code)
     for instruction in dis.get_instructions(code):
@@ -111,15 +111,15 @@ def _steps(code: CodeType) -> Iterator[Step]:
         if operation in PADDING:
             continue
         if instruction.opcode in dis.hasconst:
-            yield Step(operation, code.co_consts[instruction.arg or 0])
+            yield Instruction(operation, code.co_consts[instruction.arg or 0])
         elif instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs:
-            yield Step(operation, places[instruction.argval])
+            yield Instruction(operation, places[instruction.argval])
         elif len(halves := HALF.findall(operation)) == 2:
-            yield from map(Step, halves, instruction.argval)
+            yield from map(Instruction, halves, instruction.argval)
         elif instruction.opcode in (*dis.hasname, *dis.haslocal, *dis.hasfree):
-            yield Step(operation, instruction.argval)
+            yield Instruction(operation, instruction.argval)
         else:
-            yield Step(operation, instruction.arg)
+            yield Instruction(operation, instruction.arg)
 
 
 def _places(code: CodeType) -> list[int]:
@@ -131,14 +131,14 @@ def _places(code: CodeType) -> list[int]:
     return places
 
 
-def _attributes(steps: list[Step], start: int) -> Attributes:
+def _attributes(steps: list[Instruction], start: int) -> Attributes:
     end = start
     while end < len(steps) and steps[end].operation in ("LOAD_ATTR", "LOAD_METHOD"):
         end += 1
     return tuple(step.argument for step in steps[start:end])
 
 
-def _imports(steps: list[Step], start: int) -> Iterator[Import]:
+def _imports(steps: list[Instruction], start: int) -> Iterator[Import]:
     """One for each variable that the import statement at this step binds."""
     module = steps[start].argument
     level = steps[start - 2].argument

@@ -9,6 +9,7 @@ becomes format 2 by one more record, so a crash at any point leaves it whole.
 
 from __future__ import annotations
 
+import logging
 import os
 import pickle
 import struct
@@ -23,9 +24,10 @@ import cloudpickle
 from amldask.errors import AmlDaskError, printable
 from amldask.manager import identity
 from amldask.manager.binding import Binding, Claim, Loader
-from amldask.manager.report import logger
 from amldask.node.evaluation import attempt
 from amldask.store.files import try_lock
+
+logger = logging.getLogger("amldask.manager")
 
 MAGIC_START = b"amldask checkpoint "
 MAGIC = MAGIC_START + b"2\n"

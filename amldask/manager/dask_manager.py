@@ -21,7 +21,7 @@ from amldask.manager.checkpoint import opened
 from amldask.manager.here import run_here
 from amldask.manager.nannies import keep_nannies
 from amldask.manager.remote import Remote, pickled
-from amldask.manager.report import Failure, Report, logger
+from amldask.manager.report import ItemFailure, Report, logger
 from amldask.node import evaluation
 from amldask.settings.values import duration
 
@@ -65,10 +65,10 @@ class DaskManager:
         self._registered: dict[Hashable, _Registration] = {}
         self._registering = threading.RLock()
         self._closed = False
-        self._failures: dict[int, Failure] = {}
+        self._failures: dict[int, ItemFailure] = {}
 
     @property
-    def failures(self) -> dict[int, Failure]:
+    def failures(self) -> dict[int, ItemFailure]:
         """For each index of the last map that has no result, its `reason`, `traceback` and `worker`."""
         return self._failures
 

@@ -9,14 +9,12 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from amldask.errors import AmlDaskError
+from amldask.manager.checkpoint import Checkpoint
 from amldask.manager.dispatcher import NO_WORKER_TIMEOUT
 from amldask.node.evaluation import attempt
-
-if TYPE_CHECKING:
-    from amldask.manager.checkpoint import Checkpoint
 
 logger = logging.getLogger("amldask.manager")
 
@@ -37,7 +35,7 @@ STOPS = {
 }
 
 
-class Failure(NamedTuple):
+class ItemFailure(NamedTuple):
     """Why an item has no result."""
 
     reason: str
@@ -68,7 +66,7 @@ class Report:
         self.ran_here = False
         self._items, self._describe, self._checkpoint = items, describe or reprlib.repr, checkpoint
         self._open = set(range(len(self.indices)))
-        self._failed: dict[int, Failure] = {}
+        self._failed: dict[int, ItemFailure] = {}
         self._cancelled: dict[int, str | None] = {}
         self._interrupted: set[int] = set()
         self._fates: dict[str, str] = {}
@@ -89,25 +87,25 @@ class Report:
             self.succeeded(index, result)
         else:
             what = f"gave a result on worker {worker} that cannot be unpickled here:\n{result}"
-            self._fail(index, what, Failure("its result cannot be unpickled here", result, worker))
+            self._fail(index, what, ItemFailure("its result cannot be unpickled here", result, worker))
 
     def raised(self, index: int, worker: str | None, traceback: str) -> None:
         error = next(
             (line for line in traceback.rpartition(TRACEBACK)[2].splitlines() if line[:1].strip()), ""
         )
         self._fail(
-            index, f"raised{_on(worker)}:\n{traceback}", Failure(f"it raised {error}", traceback, worker)
+            index, f"raised{_on(worker)}:\n{traceback}", ItemFailure(f"it raised {error}", traceback, worker)
         )
 
     def expired(self, index: int, worker: str | None) -> None:
         reason = "its item_timeout ran out"
-        self._fail(index, f"was cancelled{_on(worker)}: {reason}.", Failure(reason, None, worker))
+        self._fail(index, f"was cancelled{_on(worker)}: {reason}.", ItemFailure(reason, None, worker))
 
     def killed(self, index: int, worker: str) -> None:
         why = self.deaths.get(index, "")
         what = f"was running when worker {worker} died, and probably killed it. {why}".strip()
         self._fail(
-            index, what, Failure(f"its worker died. {why}" if why else "its worker died", None, worker)
+            index, what, ItemFailure(f"its worker died. {why}" if why else "its worker died", None, worker)
         )
 
     def requeued(self, index: int) -> None:
@@ -138,9 +136,9 @@ class Report:
     def stopped(self, why: str) -> None:
         self._stop = why
 
-    def failures(self) -> dict[int, Failure]:
+    def failures(self) -> dict[int, ItemFailure]:
         stop = self.cause or STOPS.get(self._stop, "the map was interrupted")
-        unfinished = {index: Failure(stop, None, self._cancelled.get(index)) for index in self._open}
+        unfinished = {index: ItemFailure(stop, None, self._cancelled.get(index)) for index in self._open}
         return {self.indices[index]: why for index, why in sorted((self._failed | unfinished).items())}
 
     def conclude(self) -> list[Any]:
@@ -186,7 +184,7 @@ class Report:
         self._open.remove(index)
         self._advance()
 
-    def _fail(self, index: int, what: str, failure: Failure) -> None:
+    def _fail(self, index: int, what: str, failure: ItemFailure) -> None:
         self._failed[index] = failure
         self._settle(index)
         logger.error("Item %s %s", self._name(index), what)

@@ -19,7 +19,7 @@ TIMEOUT = 120.0
 ZARR_FILES = ("zarr.json", ".zarray", ".zgroup", ".zmetadata")
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     is_folder: bool
     size: int
     #: In whole seconds, as an archive keeps it.
@@ -50,10 +50,10 @@ class Caller:
             raise OSError(reply["exception_text"])
         return reply["result"]
 
-    def entries(self, paths: list[str]) -> list[Entry | None]:
-        return [found and Entry(*found) for found in self.ask(describe, paths)]
+    def entries(self, paths: list[str]) -> list[FileEntry | None]:
+        return [found and FileEntry(*found) for found in self.ask(describe, paths)]
 
-    def entry(self, path: str) -> Entry | None:
+    def entry(self, path: str) -> FileEntry | None:
         return self.entries([path])[0]
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from . import imports
 from .child import tell
-from .messages import REPORT, About, Spec, WatchReply
+from .messages import REPORT, JoinRequest, Spec, WatchReply
 from .prepare import Stop, log
 from .repeat import Remembered
 
@@ -61,7 +61,7 @@ class Host:
         self.scheduler.get_task_stream(start=0, stop=0)  # From now on it records tasks, for the report.
         self.began, self.sampling = time.time(), asyncio.ensure_future(self.sample())
 
-    def join(self, job: str, rank: int, about: About) -> WatchReply:
+    def join(self, job: str, rank: int, about: JoinRequest) -> WatchReply:
         self.nodes[rank] = about["layout"][0]
         if about["warning"] and rank == 0:
             tell(f"Warning: {about['warning']}")

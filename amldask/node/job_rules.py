@@ -12,7 +12,7 @@ from typing import Callable  # noqa: UP035
 from . import caller as callers
 from .caller import Caller
 from .messages import JobSharing, Spec
-from .rules import Place, Rules, _is_usual, prefixes
+from .rules import CallerPath, Rules, _is_usual, prefixes
 
 #: Seconds for a node to see what the first has written to the mount.
 VISIBLE_TIME = 120.0
@@ -34,7 +34,7 @@ class JobRules(Rules):
             return self.mirror + folder
         return self.code + folder[len(top) :]
 
-    def place(self, path: str) -> Place | None:
+    def place(self, path: str) -> CallerPath | None:
         place = super().place(path)
         if place and (place.on_caller + os.sep).startswith(self.code + os.sep):
             return place._replace(on_caller=self._first["folder"] + place.on_caller[len(self.code) :])

@@ -27,7 +27,7 @@ from .caller import Caller
 from .layers import Layers
 from .layout import port_shortage, split_node
 from .life import Life
-from .messages import EXIT_MARK, NO_KEY, NO_TLS, About, Exit, Origin, Sharing, Spec, WatchReply
+from .messages import EXIT_MARK, NO_KEY, NO_TLS, Exit, JoinRequest, Origin, Sharing, Spec, WatchReply
 from .prepare import (
     Stop,
     check_software,
@@ -56,7 +56,7 @@ def _has_other_key(error: BaseException | None) -> bool:
     return False
 
 
-class Node:
+class Launcher:
     #: The exit code once the scheduler has fallen silent, and what to say if it never answers.
     lost_code = 0
     unreachable = (
@@ -225,13 +225,13 @@ class Node:
         }
         log(f"node {self.name} at {address}: processes={layout.processes}, threads={layout.threads}")
         if self.managed:
-            about = About(
+            about = JoinRequest(
                 session=spec["session"],
                 pool=spec["pool"],
                 nodes=spec["nodes"],
                 scheduler_id=spec["scheduler_id"],
                 layout=(layout.processes, layout.threads, layout.memory),
-                patience=spec["death_timeout"],
+                death_timeout=spec["death_timeout"],
                 resources=resources,
                 warning=self.warning,
                 uptime=time.time() - self.booted,
@@ -404,7 +404,7 @@ class Node:
         return stop.code
 
 
-def main(spec: Spec, kind: type[Node] = Node) -> None:
+def main(spec: Spec, kind: type[Launcher] = Launcher) -> None:
     node = kind(spec)
     try:
         node.prepare()

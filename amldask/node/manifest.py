@@ -1,6 +1,6 @@
 """Compares what this node would import with what the caller would, as the copy's manifest has it.
 
-The archive's hash vouches for the bytes that were unpacked. So each file is only looked at for its size,
+The archive's hash covers the bytes that were unpacked. So each file is only looked at for its size,
 and those read again are the user's own and the first file of each top-level module.
 """
 

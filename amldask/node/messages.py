@@ -214,7 +214,7 @@ class Spec(TypedDict):
     install: bool
 
 
-class About(TypedDict):
+class JoinRequest(TypedDict):
     """What a node says of itself in `amldask_join`."""
 
     session: str
@@ -223,8 +223,8 @@ class About(TypedDict):
     scheduler_id: str | None
     #: The fields of a `Layout`.
     layout: tuple[int, int, int]
-    #: The node's timeout: seconds of the scheduler's silence after which it has ended itself.
-    patience: float | None
+    #: Seconds of the scheduler's silence after which the node has ended itself.
+    death_timeout: float | None
     resources: dict[str, float]
     warning: str
     uptime: float
@@ -252,7 +252,7 @@ class Origin(TypedDict):
     sharing: Sharing
 
 
-class Use(TypedDict, total=False):
+class TimeUsed(TypedDict, total=False):
     """What the first node of a standalone job adds to its `Exit`."""
 
     #: Since it booted, and the part of them in which the job's threads had tasks.
@@ -260,7 +260,7 @@ class Use(TypedDict, total=False):
     busy: float
 
 
-class Exit(Use):
+class Exit(TimeUsed):
     """Why a node ended. `scheduler` means that it said so, or could not be reached, or was another one."""
 
     format: Literal[1]

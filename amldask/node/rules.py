@@ -28,7 +28,7 @@ SYSTEM = ("/proc", "/sys", "/dev")
 LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
-class Place(NamedTuple):
+class CallerPath(NamedTuple):
     """A path in the caller's folder."""
 
     on_caller: str
@@ -74,7 +74,7 @@ class Rules:
         self._own += [*spec["mounts"], *spec["outputs"]]
         self._shared, self._mounts = prefixes(sharing["places"]), prefixes(spec["mounts"])
         #: Files of the node's that were found to be like the caller's, as the caller had them then.
-        self._alike: dict[str, callers.Entry] = {}
+        self._alike: dict[str, callers.FileEntry] = {}
         self.add_folder("")
 
     def add_folder(self, folder: str) -> None:
@@ -91,24 +91,24 @@ class Rules:
         """Where the tasks of a client that works in this folder start."""
         return folder if (folder + os.sep).startswith(self._shared) else self.mirror + folder
 
-    def place(self, path: str) -> Place | None:
+    def place(self, path: str) -> CallerPath | None:
         """None for a path outside the caller's folder."""
         full = os.path.normpath(os.path.join(os.getcwd(), path) if path[:1] != os.sep else path)
         mount = self.sharing["mount"]
         if full.startswith(self._code) and (real := os.path.realpath(full)).startswith(self._code):
-            return Place(os.sep + real[len(self._code) :].partition(os.sep)[2], False, True)
+            return CallerPath(os.sep + real[len(self._code) :].partition(os.sep)[2], False, True)
         if full.startswith(self._code):  # A link beside a module.
             full = real
         if (full + os.sep).startswith(self.mirror + os.sep):
-            return Place(full[len(self.mirror) :] or os.sep, False)
+            return CallerPath(full[len(self.mirror) :] or os.sep, False)
         if mount and (full + os.sep).startswith(mount + os.sep):
-            return Place(self.sharing["places"][0] + full[len(mount) :], True)
+            return CallerPath(self.sharing["places"][0] + full[len(mount) :], True)
         if (full + os.sep).startswith(self._shared):
-            return Place(full, True)
+            return CallerPath(full, True)
         if (full + os.sep).startswith((*self._free, self._hidden_in_home)):
             return None
         leaves_mount = path[:1] != os.sep and (os.getcwd() + os.sep).startswith(self._shared)
-        return Place(full, False) if leaves_mount or (full + os.sep).startswith(self.watched) else None
+        return CallerPath(full, False) if leaves_mount or (full + os.sep).startswith(self.watched) else None
 
     # The checks
 
@@ -174,7 +174,7 @@ class Rules:
             )
         return self.loses(store)
 
-    def _is_alike(self, path: str, on_caller: str, theirs: callers.Entry) -> bool:
+    def _is_alike(self, path: str, on_caller: str, theirs: callers.FileEntry) -> bool:
         ours = real_stat(path)
         if (ours.st_size, int(ours.st_mtime)) == (theirs.size, theirs.changed) or self._alike.get(
             path

@@ -52,7 +52,7 @@ def launch_variable(name: str) -> str | None:
     return os.environ.get(f"AMLDASK_NODE_{name}") or os.environ.get(name)
 
 
-class Member(launcher.Node):
+class Member(launcher.Launcher):
     lost_code = 1
     #: Whether tasks may have run in this node's own copy of the script's folder.
     has_tasks = False
@@ -244,7 +244,7 @@ class First(Member):
         raise Stop("The last ports of --worker-ports are all taken, so the scheduler has none. Change it.", 1)
 
     async def find_scheduler(self, timeout: float) -> None:
-        await launcher.Node.identify(self, timeout, 1)
+        await launcher.Launcher.identify(self, timeout, 1)
 
     def watched_processes(self) -> dict[int, bool]:
         return {**super().watched_processes(), **({self.child.process.pid: False} if self.child else {})}

@@ -19,7 +19,7 @@ from amldask.model.job import Job, State
 from amldask.model.pool import Pool
 from amldask.model.words import duration
 from amldask.node.layout import Layout
-from amldask.node.messages import About, WatchReply
+from amldask.node.messages import JoinRequest, WatchReply
 from amldask.scheduler import dask_internals
 from amldask.scheduler.server import SessionScheduler
 from amldask.scheduler.state import Node
@@ -42,7 +42,7 @@ class Nodes(SchedulerPlugin):
         scheduler.add_plugin(self)
         scheduler.handlers.update(amldask_join=self.join, amldask_watch=self.watch)
 
-    async def join(self, job: str, rank: int, about: About) -> WatchReply:
+    async def join(self, job: str, rank: int, about: JoinRequest) -> WatchReply:
         if about["scheduler_id"] != self.scheduler.id:
             return {"stop": "Another scheduler now has this address; not joining it."}
         joining = self.state.jobs.get(job) or self._adopt(job, about)
@@ -52,7 +52,7 @@ class Nodes(SchedulerPlugin):
             log.info("Turned away node %s of job %s: %s", rank, job, joining.detail)
             return {"stop": joining.detail}
         layout, offers = Layout(*about["layout"]), dict(about["resources"])
-        node = Node(joining, rank, layout, offers, about["patience"], about["warning"])
+        node = Node(joining, rank, layout, offers, about["death_timeout"], about["warning"])
         self.state.nodes.setdefault(job, {})[rank] = node
         self._start(joining, time.time() - about["uptime"])
         if pool := self.state.pool_of(joining):
@@ -61,7 +61,7 @@ class Nodes(SchedulerPlugin):
             self.scheduler.warn(f"Pool {joining.pool}: {about['warning']}")
         return {}
 
-    def _adopt(self, name: str, about: About) -> Job:
+    def _adopt(self, name: str, about: JoinRequest) -> Job:
         """A job from a rendered file. It counts toward its pool's target for as long as it lasts."""
         state, known = self.state, self.state.pools.get(about["pool"].lower())
         job = Job(name=name, session=about["session"], pool=about["pool"], nodes=about["nodes"])

@@ -42,15 +42,15 @@ class Pools:
     credential: str
     settings: Mapping[str, Mapping[str, Any]]
 
-    def mapped(self) -> Iterator[Place]:
+    def mapped(self) -> Iterator[MappedPlace]:
         for pool, values in self.settings.items():
             for key in PLACE_KEYS:
                 for place, source in (values.get(key) or {}).items():
-                    yield Place(places.tidy(place), source, pool, key == "outputs")
+                    yield MappedPlace(places.tidy(place), source, pool, key == "outputs")
 
 
 @dataclass(frozen=True)
-class Place:
+class MappedPlace:
     name: str
     source: str
     pool: str
@@ -85,7 +85,7 @@ def _find(text: str, candidates: Iterator[Pools]) -> Root:
     raise places.unknown(text, known)
 
 
-def _agreed(text: str, matches: list[Place]) -> Place:
+def _agreed(text: str, matches: list[MappedPlace]) -> MappedPlace:
     by_source = {place.source.rstrip("/") + text.removeprefix(place.name): place for place in matches}
     if len(by_source) > 1:
         meanings = " and ".join(f"{source} in pool {place.pool}" for source, place in by_source.items())

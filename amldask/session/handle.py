@@ -20,7 +20,7 @@ from amldask.session.session import Session
 from amldask.session.undo import Added
 from amldask.settings import Settings, load_settings
 from amldask.settings.layers import read_ceilings, read_settings
-from amldask.settings.model import LIMIT_KEYS, SIZE_KEYS, Origin, PoolSettings
+from amldask.settings.model import LIMIT_KEYS, SIZE_KEYS, PoolSettings, SettingsOrigin
 
 #: A value given for the first pool holds for further ones too, except these: those that describe its
 #: machines, and those that are used once, when the session is opened.
@@ -179,7 +179,7 @@ class Handle:
 
     def _applied(self, scaling: Scaling) -> None:
         self.additions.append(scaling.added)
-        self._pools[scaling.settings.pool.lower()] = scaling.settings.with_origin(Origin())
+        self._pools[scaling.settings.pool.lower()] = scaling.settings.with_origin(SettingsOrigin())
         if scaling.added.at_least:
             wait.wait_for_pool(scaling.session, scaling.added, wait.TIMEOUT, self.say, self.say)
 

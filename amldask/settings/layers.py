@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from amldask.errors import AmlDaskError, excerpt, suggestion
 from amldask.settings import files, values
-from amldask.settings.model import Ceilings, Origin, PoolSettings, Settings
+from amldask.settings.model import Ceilings, PoolSettings, Settings, SettingsOrigin
 
 PREFIX = "AMLDASK_"
 NOT_SETTINGS = re.compile(r"AMLDASK_(HOME|CONFIG|NODE_.+)")
@@ -49,7 +49,7 @@ def read_settings(path: Path | None, given: Mapping[str, Any]) -> Settings:
     file = [checked_top, pools.get(pool, {})]
     entries = (pair for layer in (top, sections.get(pool, {}), variables, flags) for pair in layer.items())
     sources = {key: entry.origin for key, entry in entries if entry.value is not None}
-    origin = Origin(path, _merged(*file), _merged(*explicit), sources)
+    origin = SettingsOrigin(path, _merged(*file), _merged(*explicit), sources)
     return Settings.model_construct(**_merged(*file, *explicit)).with_origin(origin)
 
 

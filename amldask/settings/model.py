@@ -43,7 +43,7 @@ class Model(BaseModel):
 
 
 @dataclass(frozen=True)
-class Origin:
+class SettingsOrigin:
     """Where settings came from."""
 
     path: Path | None = None
@@ -170,13 +170,13 @@ class Settings(PoolSettings):
         None, "A folder of modules to make importable on the scheduler and all workers."
     )
 
-    _origin: Origin = PrivateAttr(default_factory=Origin)
+    _origin: SettingsOrigin = PrivateAttr(default_factory=SettingsOrigin)
 
     @property
-    def origin(self) -> Origin:
+    def origin(self) -> SettingsOrigin:
         return self._origin
 
-    def with_origin(self, origin: Origin) -> Settings:
+    def with_origin(self, origin: SettingsOrigin) -> Settings:
         copy = self.model_copy()
         copy._origin = origin
         return copy

@@ -57,7 +57,7 @@ CREDENTIAL_NAME = re.compile(
 )
 
 
-class Rule(NamedTuple):
+class IgnoreFile(NamedTuple):
     """An ignore file."""
 
     path: Path
@@ -75,7 +75,7 @@ class Walk:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         #: The modules and packages that git ignores and that nothing has imported so far.
-        self.ignored: dict[Path, list[Rule]] = {}
+        self.ignored: dict[Path, list[IgnoreFile]] = {}
         self._tracked = Tracked()
         #: amldask's own folder, whose records hold the user's variables.
         self._state = home()
@@ -117,14 +117,14 @@ class Walk:
                     words.update(word for name in imported(path) for word in name.split("."))
         return [path for path in self.ignored if path.name.partition(".")[0] in words]
 
-    def _take(self, path: Path, rules: list[Rule], above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    def _take(self, path: Path, rules: list[IgnoreFile], above: tuple[Path, ...] = ()) -> Iterator[Path]:
         if path.is_file():
             yield path
         elif path.is_dir() and not any((path / sign).exists() for sign in GENERATED):
             yield from self._walk(path, rules, above)
 
     def _walk(
-        self, folder: Path, rules: list[Rule], above: tuple[Path, ...] = (), in_ignored: bool = False
+        self, folder: Path, rules: list[IgnoreFile], above: tuple[Path, ...] = (), in_ignored: bool = False
     ) -> Iterator[Path]:
         real = folder.resolve()
         if real in above:  # A link that leads back up.
@@ -168,7 +168,7 @@ def imported(module: Path | bytes) -> set[str]:
     return set(names)
 
 
-def _rules_in(folder: Path) -> list[Rule]:
+def _rules_in(folder: Path) -> list[IgnoreFile]:
     """As in Azure ML, an .amlignore replaces the .gitignore beside it."""
     path = next((folder / name for name in (".amlignore", ".gitignore") if (folder / name).is_file()), None)
     if path is None:
@@ -176,12 +176,12 @@ def _rules_in(folder: Path) -> list[Rule]:
     from pathspec import GitIgnoreSpec
 
     try:
-        return [Rule(path, GitIgnoreSpec.from_lines(read_text(path).split("\n")))]
+        return [IgnoreFile(path, GitIgnoreSpec.from_lines(read_text(path).split("\n")))]
     except ValueError as error:
         raise AmlDaskError(f"{path}: {error}. Correct that line.") from None
 
 
-def _rules_above(folder: Path) -> list[Rule]:
+def _rules_above(folder: Path) -> list[IgnoreFile]:
     """Those of the repository that the folder is part of, except any that would ignore it whole."""
     top = next((place for place in (folder, *folder.parents) if (place / ".git").exists()), folder)
     top = top.parent if top == folder and (folder / "__init__.py").exists() else top
@@ -189,7 +189,7 @@ def _rules_above(folder: Path) -> list[Rule]:
     return [rule for place in places for rule in _rules_in(place) if not _ignoring(folder, [rule])]
 
 
-def _ignoring(path: Path, rules: list[Rule]) -> Rule | None:
+def _ignoring(path: Path, rules: list[IgnoreFile]) -> IgnoreFile | None:
     ending = "/" * path.is_dir()
     for rule in reversed(rules):
         verdict = rule.patterns.check_file(path.relative_to(rule.path.parent).as_posix() + ending).include
@@ -198,7 +198,7 @@ def _ignoring(path: Path, rules: list[Rule]) -> Rule | None:
     return None
 
 
-def _obeyed(rules: list[Rule]) -> list[Rule]:
+def _obeyed(rules: list[IgnoreFile]) -> list[IgnoreFile]:
     return [rule for rule in rules if rule.path.name == ".amlignore"]
 
 

@@ -68,7 +68,7 @@ def find_job(lookup: Lookup, say: Say) -> tuple[AzureBackend | None, Job]:
 
 
 @dataclass
-class Outcome:
+class DownloadResult:
     folder: Path
     #: The job's files that the folder now holds.
     files: list[str] = field(default_factory=list)
@@ -104,7 +104,7 @@ class Download:
         #: Once Azure has failed so, asking for each further file would only take as long again.
         self._fatal: BackendError | None = None
 
-    def run(self, output: str | None, limit: int | None = None) -> Outcome:
+    def run(self, output: str | None, limit: int | None = None) -> DownloadResult:
         """Brings up to `limit` bytes. A file that cannot come stops no other."""
         job = self.job
         if job.status not in FINAL_STATUSES:
@@ -112,7 +112,7 @@ class Download:
                 f"Job {job.name} has not ended (it is {job.status}), so its files are not complete. "
                 f"Wait for it with `amldask logs --session {job.session} --follow`."
             )
-        outcome = Outcome(Path(output).expanduser().absolute() if output else self._usual_folder())
+        outcome = DownloadResult(Path(output).expanduser().absolute() if output else self._usual_folder())
         _collect_promptly()
         blobs = self._blobs(outcome)
         names = _within(blobs, limit)
@@ -139,7 +139,7 @@ class Download:
         is_free = target.job_of(folder) in (None, self.job.name)
         return folder if is_free else folder.with_name(f"{name}.{self.job.name}")
 
-    def _blobs(self, outcome: Outcome) -> dict[str, Blob]:
+    def _blobs(self, outcome: DownloadResult) -> dict[str, Blob]:
         """By path in the script's folder. Notes the files that the node listed and that storage lacks."""
         uploaded = self.results.uploaded(self.job.name)
         listed = self._listed(uploaded.pop(KEPT_LIST)) if KEPT_LIST in uploaded else None

@@ -26,7 +26,7 @@ from amldask.software.copy import copying
 from amldask.software.copy.archive import Contents
 from amldask.software.image import image, requirements
 from amldask.software.image.versions import installed_versions
-from amldask.standalone.snapshot import Snapshot
+from amldask.standalone.snapshot import CodeSnapshot
 from amldask.store import files
 
 #: The pool of a job on serverless compute.
@@ -61,7 +61,7 @@ def within_budget(settings: Settings, weight: float, low_priority: bool) -> Sett
     return settings.model_copy(update={"lifetime": min(seconds, settings.lifetime or longest)})
 
 
-def described(settings: Settings, session: str, snapshot: Snapshot, gpu: bool, say: Say) -> JobSpec:
+def described(settings: Settings, session: str, snapshot: CodeSnapshot, gpu: bool, say: Say) -> JobSpec:
     versions = installed_versions()
     # The first is for the performance report.
     for name in ("bokeh", *["pydantic"] * snapshot.mentions("DaskManager")):
@@ -82,14 +82,14 @@ def described(settings: Settings, session: str, snapshot: Snapshot, gpu: bool, s
     return job
 
 
-def warn_of_imports(job: JobSpec, snapshot: Snapshot, say: Say) -> None:
+def warn_of_imports(job: JobSpec, snapshot: CodeSnapshot, say: Say) -> None:
     """Under `run` the script has the caller's packages. Here it has only the image's."""
     if job.settings.environment is None and (lacking := snapshot.lacking(job.software.pip_lines)):
         flags = " ".join(f"--pip {name}" for name in lacking)
         say(f"Warning: the script imports what the nodes will lack. Add {flags}, or use `environment: here`.")
 
 
-def with_mounted_share(job: JobSpec, snapshot: Snapshot) -> JobSpec:
+def with_mounted_share(job: JobSpec, snapshot: CodeSnapshot) -> JobSpec:
     """The same files as `shared_path`'s URL, for nodes that cannot sign in or were not told the account."""
     settings = job.settings
     if not snapshot.mentions("shared_path") and settings.environment != image.HERE:
@@ -116,7 +116,10 @@ def rendered(
         preflight.check_mounts(settings)
     file = Path(script.stem if output in (None, "-") else str(output))
     folder = file.with_name(f"{file.stem}-code")
-    snapshot, settings = Snapshot(script, arguments, settings.code), within_budget(settings, 1, settings.spot)
+    snapshot, settings = (
+        CodeSnapshot(script, arguments, settings.code),
+        within_budget(settings, 1, settings.spot),
+    )
     by_size = settings.gpu is None and (settings.vm_size or "").upper().startswith("STANDARD_N")
     job = described(
         settings, settings.session or OFFLINE, snapshot, by_size or builder.guess_gpu(settings), say

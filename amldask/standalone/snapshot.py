@@ -23,7 +23,7 @@ OURS = PurePosixPath(PACKAGE_ZIP).parent
 IGNORE = ".amlignore"
 
 
-class Snapshot:
+class CodeSnapshot:
     """Raises for a script or a folder that cannot travel. It writes nothing until `save`."""
 
     def __init__(self, script: Path, arguments: Sequence[str], folder: Path | None) -> None:

@@ -38,7 +38,7 @@ from amldask.software.copy import copying
 from amldask.software.copy.archive import Contents
 from amldask.software.image import image
 from amldask.standalone import download, rendering
-from amldask.standalone.snapshot import Snapshot
+from amldask.standalone.snapshot import CodeSnapshot
 from amldask.store import record
 
 MARKS = re.compile(f"{re.escape(STDOUT_MARK)}|{re.escape(STDERR_MARK)}")
@@ -51,7 +51,7 @@ RESUBMITTED = ("session", "owner", "pool", "nodes", "script", "scheduler_id", "p
 class Submission:
     def __init__(self, lookup: Lookup, script: Path, arguments: list[str], say: Say) -> None:
         self.lookup, self.say, self.settings = lookup, say, rendering.chosen(lookup.settings)
-        self.snapshot = Snapshot(script, arguments, self.settings.code)
+        self.snapshot = CodeSnapshot(script, arguments, self.settings.code)
         self.session = Session(
             self.settings.session or new_session_name(), self.settings.owner, lookup.backend
         )

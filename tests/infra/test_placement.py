@@ -10,7 +10,7 @@ from ipaddress import ip_address, ip_network
 from amldask.deploy.names import rule_prefix
 from amldask.deploy.plan import plan_removal, plan_rules
 from amldask.deploy.rules import table
-from amldask.deploy.topology import Compute, Topology
+from amldask.deploy.topology import ComputeResource, Topology
 from amldask.errors import AmlDaskError
 from tests.infra.scenery import THEIRS, rule
 from tests.standin.server import WORKSPACE_ID
@@ -110,7 +110,10 @@ def topology(rules, workspace=WORKSPACE_ID, login=LOGIN):
     ]
     vnet = {"properties": {"addressSpace": {"addressPrefixes": ["10.0.0.0/16"]}, "subnets": subnets}}
     group = {"id": THEIRS, "name": "corporate", "properties": {"securityRules": rules, "subnets": subnets}}
-    computes = [Compute(instance("login", login, LOGINS)), Compute(cluster("cpu", subnet=NODES))]
+    computes = [
+        ComputeResource(instance("login", login, LOGINS)),
+        ComputeResource(cluster("cpu", subnet=NODES)),
+    ]
     return Topology(workspace, computes, {VNET_ID.lower(): vnet}, {THEIRS.lower(): group})
 
 

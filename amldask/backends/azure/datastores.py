@@ -30,7 +30,7 @@ CONTAINER_FIELDS = {"AzureBlob": "containerName", "AzureDataLakeGen2": "filesyst
 USE_A_MOUNT = "Put it in `mounts` or `outputs`, and open its files by that place inside tasks."
 
 
-class Location(NamedTuple):
+class StorageLocation(NamedTuple):
     account: str
     container: str
     path: str
@@ -51,7 +51,7 @@ def locate(arm: Arm, source: str) -> Shared:
     return storage.in_container(arm.access, location.account, location.container, parts)
 
 
-def _location(arm: Arm, uri: str) -> Location:
+def _location(arm: Arm, uri: str) -> StorageLocation:
     if found := DATASTORE.fullmatch(uri):
         workspace = Workspace(*found.group(1, 2, 3)) if found[1] else arm.access.workspace
         store = _datastore(arm, workspace, found["name"])
@@ -61,11 +61,11 @@ def _location(arm: Arm, uri: str) -> Location:
                 f"data_path has no URL for the datastore {found['name']}, which is {kind} and not Blob or "
                 f"Data Lake Gen2 storage. {USE_A_MOUNT}"
             )
-        return Location(store["accountName"], store[CONTAINER_FIELDS[kind]], found["path"] or "")
+        return StorageLocation(store["accountName"], store[CONTAINER_FIELDS[kind]], found["path"] or "")
     for pattern in STORAGE_URLS:
         found = pattern.fullmatch(uri)
         if found and found["suffix"] == arm.access.cloud.storage_suffix:
-            return Location(found["account"], found["container"], found["path"] or "")
+            return StorageLocation(found["account"], found["container"], found["path"] or "")
     raise AmlDaskError(
         f"data_path has no URL for {excerpt(uri)}, which is no datastore path, data asset of this workspace, "
         f"or Blob or Data Lake Gen2 address. {USE_A_MOUNT}"

@@ -20,7 +20,7 @@ from amldask.model.job import ENDING_STATUSES, FINAL_STATUSES, Job, Price
 TIME = re.compile(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d)(\.\d+)?(?:Z|([+-]\d\d:\d\d))?")
 
 
-class Entry(NamedTuple):
+class JobEntry(NamedTuple):
     """One job. Anyone may have written its texts."""
 
     name: str
@@ -47,7 +47,7 @@ class Entry(NamedTuple):
         return self.labels.get(key, "")
 
 
-def entries(arm: Arm) -> Iterator[Entry]:
+def entries(arm: Arm) -> Iterator[JobEntry]:
     """The command jobs that have the tag `dask_session`, archived ones too, from one listing."""
     before: set[str] = set()
     for page in arm.pages(arm.access.workspace.resource_id, "jobs", tag="dask_session", listViewType="All"):
@@ -67,10 +67,10 @@ def job_of(resource: Json) -> Job:
     return labelled(entry.name, entry.status, entry.nodes, entry.labels, entry.created)
 
 
-def _entry(name: str, fields: Json, system: Json) -> Entry:
+def _entry(name: str, fields: Json, system: Json) -> JobEntry:
     properties, resources = fields.get("properties") or {}, fields.get("resources") or {}
     nodes = str(resources.get("instanceCount"))
-    return Entry(
+    return JobEntry(
         name=name,
         status=fields.get("status") or "Unknown",
         nodes=int(nodes) if nodes.isdecimal() else 1,
@@ -101,7 +101,7 @@ class Prices:
     def __init__(self, arm: Arm) -> None:
         self.arm, self.workspace = arm, arm.access.workspace
 
-    def of(self, entry: Entry) -> Price | None:
+    def of(self, entry: JobEntry) -> Price | None:
         size = self._sizes.get(entry.compute.lower(), "") if entry.compute else entry.size
         return self._prices.get(size.lower())
 

@@ -29,7 +29,7 @@ FILE_NAME = re.compile(r"(?i)[./~].*|[^@:]*\.(whl|tar\.gz|zip|yml|toml|lock|cfg)
 USE_HERE = "With `environment: here`, nodes run a copy of your environment, whatever it was installed from."
 
 
-class Line(NamedTuple):
+class PipLine(NamedTuple):
     #: Where it stands, as the start of a message.
     origin: str
     #: A requirement, or one of pip's options.
@@ -48,7 +48,7 @@ def installed_version(name: str) -> str | None:
 def requirement_lines(items: Iterable[str]) -> list[str]:
     """pip's lines for these --pip values. A later value replaces what an earlier one said of a package."""
     chosen: dict[str, list[str]] = {}
-    constraints: list[Line] = []
+    constraints: list[PipLine] = []
     for item in items:
         lines = _lines(item)
         constraints += [line for line in lines if line.constraint]
@@ -81,13 +81,13 @@ def conda_pip_lines(path: Path, numbered: Iterable[tuple[int, str]]) -> list[str
     return wanted + _binding([line for line in lines if line.constraint], map(package_name, wanted))
 
 
-def _lines(item: str) -> list[Line]:
+def _lines(item: str) -> list[PipLine]:
     if is_requirements_file(item):
         return list(_read(Path(item), False, []))
     return list(_parse("--pip", item.strip(), Path(), False, []))
 
 
-def _read(path: Path, constraint: bool, read: list[Path]) -> Iterator[Line]:
+def _read(path: Path, constraint: bool, read: list[Path]) -> Iterator[PipLine]:
     """Not with pip's whole reader, which would put the values of variables, such as tokens, in the job."""
     from pip._internal.req.req_file import ignore_comments, join_lines
 
@@ -99,34 +99,34 @@ def _read(path: Path, constraint: bool, read: list[Path]) -> Iterator[Line]:
         yield from _parse(f"{path}, line {number}", text, path.parent, constraint, read)
 
 
-def _parse(origin: str, text: str, folder: Path, constraint: bool, read: list[Path]) -> Iterator[Line]:
+def _parse(origin: str, text: str, folder: Path, constraint: bool, read: list[Path]) -> Iterator[PipLine]:
     try:
         values.literal(text)
     except ValueError as error:
         raise AmlDaskError(f"{origin}: cannot use {excerpt(text)}: {error}.") from None
     if not re.search(r"(^|\s)-", text):  # pip takes a while to import.
-        yield Line(origin, text, constraint)
+        yield PipLine(origin, text, constraint)
         return
     if re.fullmatch(r"--(only|no)-binary[= ]+\S+", text):  # pip's parser keeps these only in a finder.
-        yield Line(origin, re.sub("[= ]+", " ", text))
+        yield PipLine(origin, re.sub("[= ]+", " ", text))
         return
     from pip._internal.req.req_file import OptionParsingError, get_line_parser
 
     try:
         requirement, options = get_line_parser(None)(re.sub(r"\s", " ", text))
     except (OptionParsingError, ValueError, AttributeError):  # The last is from --no-binary with no finder.
-        raise _uninstallable(Line(origin, text), "Correct its options.") from None
+        raise _uninstallable(PipLine(origin, text), "Correct its options.") from None
     for paths, binds in ((options.requirements, constraint), (options.constraints, True)):
         for name in paths or ():
             if "://" in name:
-                raise _uninstallable(Line(origin, text), "Download that file, and name the copy.")
+                raise _uninstallable(PipLine(origin, text), "Download that file, and name the copy.")
             yield from _read(folder / name, binds, read)
     if requirement or options.editables:  # Hashes go: pip would then want them for our pins too.
         target = options.editables[0] if options.editables else requirement.strip()
         is_folder = options.editables and not re.match(r"[./~]|[\w+]+://", target)
-        yield Line(origin, f"./{target}" if is_folder else target, constraint)
+        yield PipLine(origin, f"./{target}" if is_folder else target, constraint)
     else:
-        yield from (Line(origin, option) for option in _options(options, text))
+        yield from (PipLine(origin, option) for option in _options(options, text))
 
 
 def _options(options: Any, text: str) -> Iterator[str]:
@@ -139,7 +139,7 @@ def _options(options: Any, text: str) -> Iterator[str]:
     yield from (word for word in text.split() if word in ("--pre", "--no-index", "--prefer-binary"))
 
 
-def _portable(line: Line) -> str:
+def _portable(line: PipLine) -> str:
     """The line as NAME==VERSION or NAME @ URL, in one spelling."""
     from packaging.requirements import Requirement
     from packaging.utils import canonicalize_name
@@ -209,7 +209,7 @@ def _pinned(line: str) -> str:
     return str(wanted)
 
 
-def _binding(constraints: list[Line], names: Iterable[str]) -> list[str]:
+def _binding(constraints: list[PipLine], names: Iterable[str]) -> list[str]:
     """Those on packages that the nodes will get, as far as the packages installed here can tell."""
     reached = with_dependencies([*names, *filter(installed_version, PINNED)] if constraints else [])
     return [_portable(line) for line in constraints if package_name(line.text) in reached]
@@ -233,5 +233,5 @@ def _needs(name: str) -> list[Requirement]:
     return []
 
 
-def _uninstallable(line: Line, fix: str) -> AmlDaskError:
+def _uninstallable(line: PipLine, fix: str) -> AmlDaskError:
     return AmlDaskError(f"{line.origin}: nodes cannot install {excerpt(line.text)}. {fix} {USE_HERE}")

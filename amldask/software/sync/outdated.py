@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from amldask.scheduler.server import SessionScheduler
 
 
-class Outdated(SchedulerPlugin):
+class OutdatedResults(SchedulerPlugin):
     name = "amldask-outdated"
 
     def __init__(self, scheduler: SessionScheduler) -> None:

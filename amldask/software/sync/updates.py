@@ -25,7 +25,7 @@ from amldask.node.code import Difference, Tree
 from amldask.scheduler import dask_internals
 from amldask.scheduler.server import SessionScheduler
 from amldask.software.code import tree
-from amldask.software.sync.outdated import Outdated
+from amldask.software.sync.outdated import OutdatedResults
 from amldask.software.sync.packages import Packages
 from amldask.software.sync.plain_code import by_value, call
 from amldask.software.sync.restart import Restarts
@@ -45,7 +45,7 @@ class Updates(SchedulerPlugin):
     name = "amldask-updates"
 
     def __init__(self, scheduler: SessionScheduler, packages: Packages, restarts: Restarts) -> None:
-        self.outdated = Outdated(scheduler)
+        self.outdated = OutdatedResults(scheduler)
         self.scheduler, self.packages, self.restarts = scheduler, packages, restarts
         self.versions = Versions()
         self.tree = self.versions.tree(0)
