@@ -58,9 +58,9 @@ SCRIPT = '"""A script."""\nfrom __future__ import annotations\nimport sys\nprint
 class Copy:
     """An environment's archive, and nodes without a cluster. The caller's paths exist, so all of it moves."""
 
-    def __init__(self, here, first=""):
+    def __init__(self, here):
         self.here = here
-        packed = json.loads(here.run("python", "-c", first + PACK).stdout)
+        packed = json.loads(here.run("python", "-c", PACK).stdout)
         self.archive = packed["archive"]
         self.said = packed["said"]
         self.summary = packed["summary"]
@@ -285,14 +285,6 @@ def test_a_node_names_each_difference_and_its_fix():
         f"/env/{SITE}/shadowed.py has other content on the node",
     ]
     assert ".amlignore" in done.stderr and "off the nodes' PYTHONPATH" in done.stderr
-
-
-def test_an_archive_of_a_release_without_manifests_still_starts():
-    here = Environment()
-    write(here.site / "tiny.py", "VERSION = 1")
-    copy = Copy(here, "from amldask.software.copy import archive; archive.MANIFEST = '/unread'\n")
-
-    assert copy.answer("import tiny; print(tiny.VERSION)") == 1
 
 
 def test_an_overlay_takes_along_the_environment_that_it_extends():

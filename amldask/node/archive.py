@@ -80,8 +80,7 @@ def enter(archive: Archive, parent: str | None, given: list[str]) -> None:
         link_roots(top, archive["roots"], top)
         expected = manifest.read(top)
         rewritten = relocate(top, archive["roots"], top, place(top, archive["home"]))
-        if expected:
-            manifest.write(top, expected, rewritten)
+        manifest.write(top, expected, rewritten)
         python = place(top, archive["python"])
         prefix = os.path.dirname(os.path.dirname(python))
         variables = _variables(top, archive, expected, given)
@@ -99,19 +98,17 @@ def enter(archive: Archive, parent: str | None, given: list[str]) -> None:
         ) from None
 
 
-def _variables(top: str, archive: Archive, expected: Manifest | None, given: list[str]) -> dict[str, str]:
-    """What the copy's Python starts with. An archive of an earlier release has no manifest."""
+def _variables(top: str, archive: Archive, expected: Manifest, given: list[str]) -> dict[str, str]:
+    """What the copy's Python starts with."""
     variables = {name: place(top, path) for name, path in archive["variables"].items()}
+    programs = [place(top, folder) for folder in expected["programs"]]
     searched = {
-        "PATH": [os.path.dirname(place(top, archive["python"]))],
-        "PYTHONPATH": [],
+        "PATH": [os.path.dirname(place(top, archive["python"])), *programs],
+        "PYTHONPATH": [place(top, entry) for entry in expected["python_path"]],
         "LD_LIBRARY_PATH": [variables.pop("LD_LIBRARY_PATH", "")],
     }
-    if expected:
-        searched["PATH"] += [place(top, folder) for folder in expected["programs"]]
-        searched["PYTHONPATH"] += [place(top, entry) for entry in expected["python_path"]]
-        for name, value in expected["variables"].items():
-            variables[name] = relocated_value(top, archive["roots"], value)
+    for name, value in expected["variables"].items():
+        variables[name] = relocated_value(top, archive["roots"], value)
     variables = {name: value for name, value in variables.items() if name not in given}
     for name, folders in searched.items():
         folders = [*folders, variables.get(name, ""), os.environ.get(name, "")]
@@ -125,9 +122,7 @@ def check(with_files: bool = True) -> None:
 
     Workers start with this process's import path, so it takes that process's, which a layer may have changed.
     """
-    path = manifest.check(os.environ[VARIABLE], with_files)
-    if path:
-        sys.path[:] = path
+    sys.path[:] = manifest.check(os.environ[VARIABLE], with_files)
 
 
 def apply_layer(path: str, layer: Layer) -> None:
@@ -149,10 +144,7 @@ def apply_layer(path: str, layer: Layer) -> None:
             for name in files + links:
                 os.replace(os.path.join(folder, name), target / name)
                 _remove_bytecode(target / name)
-        if before and added:
-            manifest.write(top, manifest.merged(before, added, layer["removed"]), rewritten)
-        else:
-            _remove_file(Path(top + MANIFEST))
+        manifest.write(top, manifest.merged(before, added, layer["removed"]), rewritten)
     log(f"applied the layer {layer['sha256'][:12]}")
 
 

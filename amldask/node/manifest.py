@@ -47,12 +47,9 @@ def digest_of(identities: Iterable[tuple[str, str]]) -> str:
     return hashlib.sha256("".join(lines).encode(errors="backslashreplace")).hexdigest()
 
 
-def read(folder: str) -> Manifest | None:
-    try:
-        with open(folder + MANIFEST, "rb") as file:
-            manifest: Manifest = json.load(file)
-    except FileNotFoundError:
-        return None
+def read(folder: str) -> Manifest:
+    with open(folder + MANIFEST, "rb") as file:
+        manifest: Manifest = json.load(file)
     return manifest
 
 
@@ -71,12 +68,10 @@ def merged(before: Manifest, layer: Manifest, removed: list[str]) -> Manifest:
     return {**layer, "files": {**kept, **layer["files"]}}
 
 
-def check(top: str, with_files: bool) -> list[str] | None:
-    """Raises Stop with the differences. Returns the import path, or None for a copy with no manifest."""
+def check(top: str, with_files: bool) -> list[str]:
+    """Returns the import path of a new process here. Raises Stop with the differences, if there are any."""
     began = time.monotonic()
     manifest = read(top)
-    if manifest is None:
-        return None
     try:
         found = survey.ask(sys.executable, dict(os.environ), list(manifest["modules"]))
     except OSError as error:

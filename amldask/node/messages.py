@@ -1,7 +1,4 @@
-"""What a node is told and what it says.
-
-Nodes and schedulers of different releases meet, so a key never changes its name or its meaning.
-"""
+"""What a node is told and what it says."""
 
 from __future__ import annotations
 
@@ -205,7 +202,7 @@ class Spec(TypedDict):
     config: dict[str, Any]
     #: Names of the variables that the user set.
     variables: list[str]
-    #: The rest is `environment.software.Software`, and whether pip may supply what is missing.
+    #: The rest is `model.spec.Software`, and whether pip may supply what is missing.
     python: str | None
     required: list[str]
     advised: list[str]
