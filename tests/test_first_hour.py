@@ -154,7 +154,9 @@ def test_spot_nodes_count_at_the_dedicated_price(azure):
     assert spot.low_priority and spot.price == dedicated.price == (0.1, "USD")
 
 
-@pytest.mark.parametrize("setting, seconds", [(None, None), ("PT30M", 1800), ("P1DT2H", 93600)])
+@pytest.mark.parametrize(
+    "setting, seconds", [(None, None), ("PT30M", 1800), ("P1DT2H", 93600), ("P1W", 604800), ("soon", None)]
+)
 def test_an_instances_idle_shutdown_is_read(azure, setting, seconds):
     fields(azure, "login")["idleTimeBeforeShutdown"] = setting
     assert read_instance(Access(HERE), "login").idle_shutdown == seconds

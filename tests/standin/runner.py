@@ -9,6 +9,8 @@ import threading
 import time
 from contextlib import suppress
 
+import isodate
+
 from tests.standin import artifacts, storage
 from tests.standin.images import BuildFailed, image_for, node_python
 from tests.standin.mounts import MountRefused, Mounts
@@ -249,7 +251,4 @@ class Job:
 
 
 def iso_seconds(duration):
-    found = re.fullmatch(r"P(?:(\d+)D)?T?(?:(\d+)H)?(?:(\d+)M)?(?:([\d.]+)S)?", duration)
-    return sum(
-        float(part or 0) * unit for part, unit in zip(found.groups(), (86400, 3600, 60, 1), strict=True)
-    )
+    return isodate.parse_duration(duration).total_seconds()

@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import isodate
+
 from amldask.backends.azure.access import Access, explained
 from amldask.backends.azure.arm import Arm, Json, short
 from amldask.backends.base import Compute, Instance
@@ -101,13 +103,20 @@ def read_instance(access: Access, name: str) -> Instance | None:
     if compute is None:
         return None
     network = getattr(compute, "network_settings", None)
-    idle = re.findall(r"([\d.]+)([DHMS])", getattr(compute, "idle_time_before_shutdown", None) or "")
     return Instance(
         name,
         getattr(network, "private_ip_address", None),
         getattr(network, "subnet", None),
-        sum(float(number) * {"D": 86400, "H": 3600, "M": 60, "S": 1}[unit] for number, unit in idle) or None,
+        _seconds(getattr(compute, "idle_time_before_shutdown", None)),
     )
+
+
+def _seconds(duration: str | None) -> float | None:
+    """The length of an ISO 8601 duration. None if it is unset, zero or unreadable, since it only advises."""
+    try:
+        return isodate.parse_duration(duration or "").total_seconds() or None
+    except ValueError:
+        return None
 
 
 def read_errors(access: Access, name: str) -> list[str]:
