@@ -58,9 +58,9 @@ SCRIPT = '"""A script."""\nfrom __future__ import annotations\nimport sys\nprint
 class Copy:
     """An environment's archive, and nodes without a cluster. The caller's paths exist, so all of it moves."""
 
-    def __init__(self, here):
+    def __init__(self, here, first=""):
         self.here = here
-        packed = json.loads(here.run("python", "-c", PACK).stdout)
+        packed = json.loads(here.run("python", "-c", first + PACK).stdout)
         self.archive = packed["archive"]
         self.said = packed["said"]
         self.summary = packed["summary"]
