@@ -1,4 +1,7 @@
-"""AMLCluster: a session as a Dask cluster object."""
+"""AMLCluster: a session as a Dask cluster object.
+
+It overrides and uses private names of Dask's `Cluster`, each of which `tests/test_dask_internals.py` checks.
+"""
 
 from __future__ import annotations
 
@@ -230,8 +233,20 @@ class AMLCluster(Cluster):
                 await asyncio.to_thread(block)
             finally:
                 stopped.set()
+            await self._list_new_workers()
 
-        return wait_off_loop() if self.asynchronous else self._do(block)
+        if self.asynchronous:
+            return wait_off_loop()
+        self._do(block)
+        return self.sync(self._list_new_workers)
+
+    async def _list_new_workers(self) -> None:
+        """Adds to `scheduler_info` the workers of which the scheduler's news is still on its way.
+
+        It removes none, since Dask stops reading that news when a worker that it does not list leaves.
+        """
+        identity = await self.scheduler_comm.identity(n_workers=-1)
+        self.scheduler_info["workers"].update(identity["workers"])
 
     def sync(self, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
         """Brings the session's packages and code up to what is on disk, and returns what changed.

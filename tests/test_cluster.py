@@ -33,7 +33,7 @@ def test_a_cluster_scales_computes_and_ends_what_it_made(azure, task):
         )
         assert client.dashboard_link == cluster.dashboard_link and "USD" in cluster._repr_html_()
         assert yaml.safe_load(cluster.job_yaml("big"))["compute"] == "azureml:big"
-        until(lambda: len(cluster.scheduler_info["workers"]) == 5)
+        assert len(cluster.scheduler_info["workers"]) == 5
 
         futures = client.scatter(list(range(20)))
         with pytest.raises(AmlDaskError, match="ends only whole jobs"):
@@ -47,6 +47,33 @@ def test_a_cluster_scales_computes_and_ends_what_it_made(azure, task):
     cluster.close()
     assert azure.live_jobs() == [] and len(cluster.get_logs()) == 4
     assert [each["session"] for each in task.json("status", "--all")["sessions"]] == [bystander]
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_scheduler_info_lists_the_workers_that_were_waited_for(asynchronous):
+    def withhold_news_of_workers(dask_scheduler):
+        """The longest lag that there can be."""
+        (name,) = [name for name in dask_scheduler.plugins if name.startswith("worker-status")]
+        del dask_scheduler.plugins[name]
+
+    def listed():
+        with AMLCluster(nworkers=2, nthreads=1) as cluster, Client(cluster) as client:
+            client.run_on_scheduler(withhold_news_of_workers)
+            cluster.scale(2)
+            cluster.wait_for_workers(2)
+            return cluster.scheduler_info["workers"]
+
+    async def listed_on_a_loop():
+        async with (
+            AMLCluster(nworkers=2, nthreads=1, asynchronous=True) as cluster,
+            Client(cluster, asynchronous=True) as client,
+        ):
+            await client.run_on_scheduler(withhold_news_of_workers)
+            await cluster.scale(2)
+            await cluster.wait_for_workers(2)
+            return cluster.scheduler_info["workers"]
+
+    assert len(asyncio.run(listed_on_a_loop()) if asynchronous else listed()) == 2
 
 
 def test_sizes_are_never_ambiguous(azure):
