@@ -35,6 +35,8 @@ FOREIGN = (
     "APPSETTING_",
     "XDG_",
 )
+#: A worker's preload that takes away something that a node's set-up uses, as a new Dask might.
+BREAKS_SET_UP = "def dask_setup(worker):\n    worker.services.clear()"
 
 
 class Cli:

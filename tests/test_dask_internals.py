@@ -1,22 +1,35 @@
-"""Each undocumented name of Dask's that the scheduler uses still does what it is used for."""
+"""Each undocumented name of Dask's that amldask uses still does what it is used for."""
 
+import ast
 import asyncio
+import importlib
 import inspect
+import os
 import pickle
+import subprocess
+import sys
 import threading
+import time
 from types import SimpleNamespace
 
+import cloudpickle
+import dask
 import pytest
-from distributed import Client, Nanny, Scheduler, Worker, wait
+from distributed import Client, Nanny, Scheduler, SchedulerPlugin, Worker, WorkerPlugin, get_worker, wait
 from distributed.active_memory_manager import RetireWorker
 from distributed.comm import connect
+from distributed.deploy import Cluster
 from distributed.scheduler import WorkerStatusPlugin
 from distributed.shuffle._core import SchedulerShuffleState, ShuffleRunSpec
 from tornado.httpclient import AsyncHTTPClient
 
+from amldask import AMLCluster, client_internals
+from amldask.node import dask_internals as on_nodes
+from amldask.node import evaluation
 from amldask.scheduler import dask_internals
 from amldask.scheduler.server import SessionScheduler
 from amldask.session.client import SessionClient
+from tests.support import ROOT, free_port, plain_scheduler
 
 PLACE = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
@@ -208,3 +221,409 @@ async def test_workers_that_start_together_share_the_tasks_that_waited(scheduler
             await asyncio.sleep(0.01)
         dask_internals.start_together(scheduler, scheduler.workers.values())
         assert [len(worker.processing) for worker in scheduler.workers.values()] == [1, 1]
+
+
+# On nodes
+
+
+@pytest.fixture(autouse=True)
+def undo_wrapping(monkeypatch):
+    """Puts back the functions that these tests wrap for the whole process."""
+    wrapped = {
+        "distributed.worker": ["_run_task_simple", "get_data_from_worker", "error_message"],
+        "distributed.scheduler": ["error_message"],
+        "distributed.protocol.core": ["pickle"],
+        "dask.tokenize": ["_normalize_pickle"],
+        "cloudpickle.cloudpickle": ["_get_or_create_tracker_id", "_class_setstate"],
+    }
+    for path, names in wrapped.items():
+        module = importlib.import_module(path)
+        for name in vars(module).keys() & names:
+            monkeypatch.setattr(module, name, getattr(module, name))
+
+
+def on_a_worker(test):
+    @on_a_scheduler
+    async def with_worker(scheduler):
+        async with (
+            Worker(scheduler.address, nthreads=1, **PLACE) as worker,
+            Client(scheduler.address, asynchronous=True) as client,
+        ):
+            await test(scheduler, worker, client)
+
+    return with_worker
+
+
+def printed_by(program):
+    """For what must precede Dask's import, or changes the process for good."""
+    first = "from amldask.node import dask_internals as on_nodes\n"
+    return subprocess.check_output([sys.executable, "-c", first + program], text=True).strip()
+
+
+def preload(line):
+    return [f"from amldask.node import dask_internals as on_nodes\ndef dask_setup(worker):\n    {line}"]
+
+
+class Unpicklable:
+    """It can be pickled, and raises as it is unpickled."""
+
+    def __reduce__(self):
+        return int, ("unreadable",)
+
+
+def test_pass_on_config():
+    assert printed_by("on_nodes.pass_on_config({'a': 7}); import dask; print(dask.config.get('a'))") == "7"
+
+
+def test_machine_size_and_usual_split():
+    cores, memory = on_nodes.machine_size()
+    assert 1 <= cores <= os.cpu_count() and memory > 2**20
+    assert on_nodes.usual_split(16) == (4, 4)
+
+
+def test_keep_fork_server_modules():
+    program = """if True:
+        import dask, distributed.utils
+        from multiprocessing import forkserver
+        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
+        forkserver.set_forkserver_preload(["ours"])
+        on_nodes.keep_fork_server_modules()
+        distributed.utils.get_mp_context()
+        print(*forkserver._forkserver._preload_modules)
+    """
+    assert printed_by(program) == "ours"
+
+
+@on_a_scheduler
+async def test_a_nannys_ports_and_its_closing(scheduler):
+    nanny = Nanny(scheduler.address, nthreads=1, **PLACE)
+    first = free_port()
+    on_nodes.set_first_worker_ports(nanny, str(first))
+    async with nanny:
+        assert nanny.worker_address.endswith(f":{first}") and not on_nodes.is_closed(nanny)
+        later = free_port()
+        on_nodes.set_later_worker_ports(nanny, [later])
+        await nanny.restart()
+        assert nanny.worker_address.endswith(f":{later}")
+    assert on_nodes.is_closed(nanny)
+
+
+@on_a_scheduler
+async def test_fail_start(scheduler):
+    with pytest.raises(RuntimeError) as raised:
+        await Worker(scheduler.address, preload=preload("on_nodes.fail_start(worker, KeyError(7))"), **PLACE)
+    assert repr(raised.value.__cause__) == "KeyError(7)" and not scheduler.workers
+
+
+@on_a_scheduler
+async def test_close_http_server_and_register_with(scheduler):
+    line = "on_nodes.close_http_server(worker); on_nodes.register_with(worker, 'ours', 7)"
+    async with Worker(scheduler.address, preload=preload(line), **PLACE) as worker:
+        assert on_nodes.registered_with(scheduler.workers[worker.address], "ours") == 7
+        assert not scheduler.workers[worker.address].services
+        with pytest.raises(ConnectionRefusedError):
+            await asyncio.open_connection("127.0.0.1", worker.http_server.port)
+
+
+@on_a_worker
+async def test_running_tasks_and_is_executing(scheduler, worker, client):
+    def look():
+        return on_nodes.running_tasks(get_worker())[threading.get_ident()], on_nodes.is_executing(
+            get_worker()
+        )
+
+    assert await client.submit(look, key="look") == ("look", True)
+    assert not on_nodes.running_tasks(worker) and not on_nodes.is_executing(worker)
+
+
+@on_a_worker
+async def test_wrap_tasks_and_around_submitting(scheduler, worker, client):
+    on_nodes.wrap_tasks(worker, lambda run, annotations: (run(), annotations.get("ours")))
+    assert await client.submit(abs, -1) == (1, None)
+    on_nodes.around_submitting(client, lambda: dask.annotate(ours=7))
+    assert await client.submit(abs, -2) == (2, 7)
+    assert await client.compute(dask.delayed(abs)(-3)) == (3, 7)
+
+
+@on_a_worker
+async def test_wrap_run_and_error_reply(scheduler, worker, client):
+    async def fail_with_the_result(run, **call):
+        reply = await run(**call)
+        return on_nodes.error_reply(KeyError(reply["result"]))
+
+    on_nodes.wrap_run(worker, fail_with_the_result)
+    with pytest.raises(KeyError, match="7"):
+        await client.run(abs, -7)
+
+
+@on_a_worker
+async def test_on_run_everywhere_and_run_again(scheduler, worker, client):
+    calls = []
+    on_nodes.on_run_everywhere(scheduler, lambda call, replies: calls.append((call, len(replies))))
+    await client.run(abs, 1, workers=[worker.address])
+    await client.run(int, "no number", on_error="ignore")
+    await client.run(os.mkdir, "made")
+    ((call, replies),) = calls
+    assert replies == 1 and "FileExistsError" in await on_nodes.run_again(worker, call)
+    os.rmdir("made")
+    assert await on_nodes.run_again(worker, call) == "" and os.path.isdir("made")
+
+
+@on_a_worker
+async def test_rewrite_errors_and_is_unreadable_graph(scheduler, worker, client):
+    def cause_of_graph(error):
+        return KeyError(str(error.__cause__)) if on_nodes.is_unreadable_graph(error) else error
+
+    on_nodes.rewrite_errors(sys.modules["distributed.worker"], lambda error: KeyError("on the worker"))
+    on_nodes.rewrite_errors(sys.modules["distributed.scheduler"], cause_of_graph)
+    with pytest.raises(KeyError, match="on the worker"):
+        await client.submit(int, "no number")
+    with pytest.raises(KeyError, match="unreadable"):
+        await client.submit(str, Unpicklable(), pure=False)
+
+
+@on_a_worker
+async def test_replace_tasks(scheduler, worker, client):
+    on_nodes.replace_tasks(worker, lambda task: dict if task.key == "replaced" else None)
+    assert await client.submit(abs, -1, key="replaced") == {}
+    assert await client.submit(abs, -1) == 1
+
+
+@on_a_scheduler
+async def test_fail_unreadable_tasks(scheduler):
+    async with Client(scheduler.address, asynchronous=True) as client:
+        future = client.submit(abs, 1)
+        while not scheduler.unrunnable and not scheduler.queued:
+            await asyncio.sleep(0.01)
+        (task,) = scheduler.tasks.values()
+        task.run_spec = type(task.run_spec)(task.key, str, Unpicklable())
+        async with Worker(
+            scheduler.address, preload=preload("on_nodes.fail_unreadable_tasks(worker)"), **PLACE
+        ):
+            with pytest.raises(ValueError, match="unreadable"):
+                await future
+
+
+@on_a_worker
+async def test_on_unreadable_result(scheduler, worker, client):
+    reported = asyncio.Future()
+
+    async def report(key, error):
+        if not reported.done():
+            reported.set_result(key)
+
+    on_nodes.on_unreadable_result(report)
+    results = [client.submit(Unpicklable, key="bad"), client.submit(abs, -1, key="good")]
+    await wait(results)
+    async with Worker(scheduler.address, **PLACE) as reader:
+        waiting = client.submit(max, *results, workers=[reader.address])
+        assert await reported == "bad"
+        while "good" not in reader.data:
+            await asyncio.sleep(0.01)
+        await waiting.cancel()
+
+
+@on_a_worker
+async def test_run_on_scheduler(scheduler, worker, client):
+    assert await on_nodes.run_on_scheduler(client.scheduler, pickle.dumps(abs), pickle.dumps([-1])) == 1
+    with pytest.raises(OSError, match="TypeError"):
+        await on_nodes.run_on_scheduler(client.scheduler, pickle.dumps(abs), pickle.dumps([]))
+
+
+@on_a_worker
+async def test_ignore_shutdown(scheduler, worker, client):
+    on_nodes.ignore_shutdown(scheduler)
+    await client.shutdown()
+    async with Client(scheduler.address, asynchronous=True) as later:
+        assert await later.submit(abs, -1) == 1
+
+
+@on_a_worker
+async def test_transitions_and_the_performance_report(scheduler, worker, client):
+    began = time.time()
+    on_nodes.record_tasks(scheduler)
+    before = on_nodes.transitions(scheduler)
+    await client.submit(abs, -1, key="recorded")
+    assert on_nodes.transitions(scheduler) > before
+    on_nodes.import_report_modules()
+    assert "number of tasks: 1" in await on_nodes.performance_report(scheduler, began)
+
+
+class Marking(WorkerPlugin):
+    def setup(self, worker):
+        worker.marked = True
+
+
+@on_a_worker
+async def test_set_later_workers_plugin(scheduler, worker, client):
+    on_nodes.set_later_workers_plugin(scheduler, "marking", pickle.dumps(Marking()))
+    async with Worker(scheduler.address, **PLACE) as later:
+        assert later.marked and not hasattr(worker, "marked")
+    on_nodes.set_later_workers_plugin(scheduler, "marking", None)
+    async with Worker(scheduler.address, **PLACE) as last:
+        assert not hasattr(last, "marked")
+
+
+def test_on_client_threads():
+    async def loop_thread():
+        return threading.get_native_id()
+
+    noted = []
+    client = Client.__new__(Client)
+    on_nodes.on_client_threads(client, noted.extend)
+    client.__init__(plain_scheduler())
+    with client:
+        assert client.sync(loop_thread) in noted and threading.get_native_id() not in noted
+
+
+# In what travels by value for DaskManager, which cannot import either module
+
+
+@on_a_worker
+async def test_a_loader_and_an_item_find_their_worker(scheduler, worker, client):
+    """`_worker_cvar`, `execution_state` and `thread_state`. There are two, so Dask cannot guess which."""
+
+    def on_a_thread_of_its_own():
+        runner = evaluation.Runner()
+        try:
+            return runner.submit(evaluation.attempt, lambda: get_worker().address).result()
+        finally:
+            runner.stop()
+
+    async with Worker(scheduler.address, **PLACE) as other:
+        for chosen in (worker, other):
+            loader = cloudpickle.dumps(lambda: get_worker().address)
+            assert await evaluation.preload(chosen.id, loader, chosen) == ""
+            assert evaluation.load(chosen.id, dict) == chosen.address
+            found = await client.submit(on_a_thread_of_its_own, workers=[chosen.address], pure=False)
+            assert found == (True, chosen.address)
+
+
+@on_a_worker
+async def test_the_dispatcher_reaches_a_worker_and_hears_why_it_left(scheduler, worker, client):
+    """`worker_send`, `stream_handlers`, `running`, and the event of a worker that was asked to go."""
+    events = []
+
+    class Listening(SchedulerPlugin):
+        def log_event(self, topic, msg):
+            events.append((topic, msg))
+
+    scheduler.add_plugin(Listening())
+    heard = asyncio.Future()
+    worker.stream_handlers["ours"] = lambda index: heard.set_result(index)
+    scheduler.worker_send(worker.address, {"op": "ours", "index": 7})
+    assert await heard == 7 and scheduler.running == {scheduler.workers[worker.address]}
+    await worker.close()
+    while scheduler.workers:
+        await asyncio.sleep(0.01)
+    assert any(topic == worker.address and msg.get("action") == "closing-worker" for topic, msg in events)
+
+
+@on_a_scheduler
+async def test_the_dispatcher_has_a_nanny_kill_its_worker(scheduler):
+    """A nanny's `run`, `process.running`, `worker_address` and `pid`."""
+    async with Nanny(scheduler.address, nthreads=1, **PLACE) as nanny:
+        (first,) = scheduler.workers.values()
+        assert nanny.process.running.is_set()
+        call = {"function": pickle.dumps(evaluation.kill_worker), "args": pickle.dumps([first.address])}
+        await scheduler.rpc(first.nanny).run(**call)
+        while [worker.pid for worker in scheduler.running] in ([], [first.pid]):
+            await asyncio.sleep(0.01)
+
+
+# In the user's process
+
+
+def test_wrap_pickle_tokens():
+    values = [on_a_worker, Unpicklable, Marking()]
+    before = [dask.base.tokenize(value) for value in values]
+    client_internals.wrap_pickle_tokens(lambda usual: lambda value: (usual(value), "edited"))
+    assert not {dask.base.tokenize(value) for value in values}.intersection(before)
+
+
+def test_watch_classes():
+    class Local:
+        version = 1
+
+    sent = []
+    client_internals.watch_classes(sent.append, lambda kind: False)
+    pickled = cloudpickle.dumps(Local)
+    Local.version = 2
+    assert sent == [Local] and pickle.loads(pickled).version == 2
+
+
+@on_a_worker
+async def test_scheduler_identity_and_send_on_stream(scheduler, worker, client):
+    assert client_internals.scheduler_identity(client)["id"] == scheduler.id
+    heard = asyncio.Future()
+    scheduler.stream_handlers["ours"] = lambda client: heard.set_result(client)
+    client_internals.send_on_stream(client, {"op": "ours"})
+    assert await heard == client.id
+
+
+@on_a_worker
+async def test_run_on_workers(scheduler, worker, client):
+    for arguments, result in (([-1], 1), ([], None)):
+        found = await client_internals.run_on_workers(
+            client.scheduler, pickle.dumps(abs), pickle.dumps(arguments)
+        )
+        assert found == {worker.address: result}
+
+
+@on_a_worker
+async def test_add_scheduler_plugin_and_add_worker_plugin(scheduler, worker, client):
+    class Failing(WorkerPlugin):
+        def setup(self, worker):
+            raise KeyError(7)
+
+    connection = client.scheduler
+    plugins = []
+    for replace in (False, False, True):
+        await client_internals.add_scheduler_plugin(
+            connection, "ours", pickle.dumps(SchedulerPlugin()), replace
+        )
+        plugins.append(scheduler.plugins["ours"])
+    assert plugins[0] is plugins[1] is not plugins[2]
+    assert await client_internals.add_worker_plugin(connection, "ours", pickle.dumps(Marking())) == {}
+    errors = await client_internals.add_worker_plugin(connection, "ours", cloudpickle.dumps(Failing()))
+    assert worker.marked and errors == {worker.address: "KeyError(7)"}
+
+
+@pytest.mark.parametrize("name", ["_start", "_close", "_get_logs", "_scaling_status", "_repr_html_"])
+def test_the_cluster_overrides_what_dask_calls(name):
+    ours = getattr(AMLCluster, name)
+    dasks = getattr(Cluster, name)
+    assert set(inspect.signature(dasks).parameters) <= set(inspect.signature(ours).parameters)
+    assert inspect.iscoroutinefunction(ours) == inspect.iscoroutinefunction(dasks)
+
+
+@on_a_worker
+async def test_the_attributes_that_the_subclasses_use(scheduler, worker, client):
+    cluster = Cluster(asynchronous=True)
+    assert cluster._cluster_manager_logs == [] and cluster._loop_runner.start and cluster._loop_runner.stop
+    assert cluster.scheduler_comm is None and cluster.scheduler_info == {"workers": {}}
+    await cluster.close()
+    assert "task-erred" in client._stream_handlers and client.rpc.connection_args == client.connection_args
+    assert list(inspect.signature(client._handle_task_erred).parameters)[:2] == ["key", "exception"]
+
+
+def test_no_other_module_takes_a_private_name_of_dasks():
+    """It looks for imports, and for the attributes of anything but `self` that Dask's main classes have."""
+    allowed = {"dask_internals.py", "client_internals.py", "session/client.py", "cluster.py"}
+    modules = ["distributed.worker", "distributed.utils", "dask.tokenize", "cloudpickle.cloudpickle"]
+    owners = [Client, Cluster, Nanny, Scheduler, Worker, *map(importlib.import_module, modules)]
+    private = {name for owner in owners for name in dir(owner) if name[0] == "_" and name[1:2] != "_"}
+    found = []
+    for path in (ROOT / "amldask").rglob("*.py"):
+        if any(map(path.match, allowed)):
+            continue
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                is_use = (node.module or "").startswith(("dask.", "distributed.")) and "._" in node.module
+            elif isinstance(node, ast.Attribute):
+                is_use = node.attr in private and ast.unparse(node.value) not in ("self", "super()")
+            else:
+                is_use = False
+            if is_use:
+                found.append(f"{path.relative_to(ROOT)}:{node.lineno}")
+    assert found == []

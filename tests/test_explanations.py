@@ -9,7 +9,7 @@ import pytest
 
 from amldask import connect
 from amldask.control.dashboard import dashboard_link
-from tests.support import BIN, plain_scheduler, until, write
+from tests.support import BIN, BREAKS_SET_UP, plain_scheduler, until, write
 
 
 def test_a_job_that_fails_ends_the_wait_with_its_log_which_stays_readable(azure, task):
@@ -26,6 +26,15 @@ def test_a_job_that_fails_ends_the_wait_with_its_log_which_stays_readable(azure,
         assert "no_such_module" in task("logs", "--node", node).stdout
     assert "Session s is up" in task("logs").stdout
     assert "has no node 'nope'" in task("logs", "--node", "nope", code=1).stderr
+
+
+def test_a_worker_that_cannot_be_set_up_ends_the_wait_with_the_error(azure, task, monkeypatch):
+    monkeypatch.setenv("DASK_DISTRIBUTED__WORKER__PRELOAD", repr([BREAKS_SET_UP]))
+
+    error = task("pool-up", "--nworkers", 1, "--timeout", "60s", code=1).stderr
+
+    assert "set-up failed with KeyError('dashboard')" in error
+    assert azure.live_jobs() == []
 
 
 def test_the_services_quota_error_is_shown(azure, task):

@@ -17,7 +17,7 @@ from amldask.jobs.render import render_job
 from amldask.node.messages import EXIT_MARK
 from amldask.session.builder import describe
 from amldask.settings import load_settings
-from tests.support import free_port, plain_scheduler
+from tests.support import BREAKS_SET_UP, free_port, plain_scheduler
 
 
 def boot(address, deadline=None, **given):
@@ -59,3 +59,15 @@ def test_workers_are_forked_from_the_launcher_which_says_that_it_was_signalled()
 )
 def test_a_node_that_ends_gives_its_reason_as_data(given, expected):
     assert last_words(boot(f"tcp://127.0.0.1:{free_port()}", **given)) == expected
+
+
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+def test_a_node_whose_workers_cannot_be_set_up_fails_with_the_error(monkeypatch, method):
+    monkeypatch.setenv("DASK_DISTRIBUTED__WORKER__PRELOAD", repr([BREAKS_SET_UP]))
+    monkeypatch.setenv("DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD", method)
+    node = boot(plain_scheduler(), deadline=time.time() + 45)
+
+    said = json.loads(node.communicate()[0].rpartition(EXIT_MARK)[2].partition("\n")[0])
+
+    assert (node.returncode, said["code"], said["reason"]) == (1, 1, "failure")
+    assert "set-up failed with KeyError('dashboard')" in said["detail"]

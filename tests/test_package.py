@@ -34,6 +34,7 @@ LAYERS = [
     "store",
     "model",
     "settings",
+    "client_internals",
     "concurrency",
     "assets",
     "errors",

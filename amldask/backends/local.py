@@ -19,6 +19,7 @@ import yaml
 from amldask.backends.base import Compute, Instance, labelled
 from amldask.errors import BackendError
 from amldask.model.job import Job
+from amldask.node.dask_internals import machine_size
 from amldask.node.messages import Shared
 from amldask.settings import Workspace, set_aside
 from amldask.store import files
@@ -47,10 +48,8 @@ class LocalBackend:
         return []
 
     def compute(self, pool: str) -> Compute:
-        from dask.system import CPU_COUNT
-        from distributed.system import MEMORY_LIMIT
-
-        return Compute(pool, "this machine", cores=CPU_COUNT, memory=MEMORY_LIMIT)
+        cores, memory = machine_size()
+        return Compute(pool, "this machine", cores=cores, memory=memory)
 
     def serverless(self, name: str, size: str | None, spot: bool) -> Compute:
         return self.compute(name)

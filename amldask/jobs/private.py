@@ -28,6 +28,7 @@ MAX_VARIABLE = 128 * 1024
 #: Of `amldask.node`. Each imports only those before it.
 LAUNCHER_MODULES = (
     "messages",
+    "dask_internals",
     "layout",
     "prepare",
     "key",

@@ -14,6 +14,7 @@ from typing import Any
 
 import cloudpickle
 
+from amldask import client_internals
 from amldask.errors import AmlDaskError, SchedulerError
 from amldask.manager import dispatcher
 from amldask.manager.report import Report
@@ -130,24 +131,32 @@ class Remote:
         """A worker that does not answer is left out: its successor loads what it needs when it needs it."""
         if not (workers := list(self._census()[0])):
             return {}
-        run = {"op": "run", "function": cloudpickle.dumps(function), "args": pickle.dumps(arguments)}
-        replies = self._call("broadcast", msg=run, workers=workers, on_error="ignore", **options)
-        return {address: reply.get("result") for address, reply in replies.items()}
+        call = {"function": cloudpickle.dumps(function), "args": pickle.dumps(arguments)}
+        return self._wait_for(client_internals.run_on_workers, workers=workers, **call, **options)
 
     def _census(self) -> tuple[list[str], int]:
         """The first request of every operation. The dispatcher is installed once, and stays."""
         plugin = _pickled_dispatcher()
-        self._call("register_scheduler_plugin", plugin=plugin, name=evaluation.PROTOCOL, idempotent=True)
+        self._wait_for(
+            client_internals.add_scheduler_plugin, name=evaluation.PROTOCOL, plugin=plugin, replace=False
+        )
         return self._ask("census")
 
     def _ask(self, request: str, **message: Any) -> Any:
         return self._call(f"{evaluation.PROTOCOL}_{request}", **message)
 
     def _call(self, request: str, **message: Any) -> Any:
+        async def send(connection: Any, **fields: Any) -> Any:
+            return await getattr(connection, request)(**fields)
+
+        return self._wait_for(send, **message)
+
+    def _wait_for(self, request: Callable[..., Any], **message: Any) -> Any:
+        """Runs a coroutine function, which takes the client's connection first, on the client's loop."""
         if self.client.status != "running":
             raise SchedulerError(f"The Dask client is {self.client.status}. Connect a new one.")
         try:
-            return self.client.sync(getattr(self.client.scheduler, request), **message)
+            return self.client.sync(request, self.client.scheduler, **message)
         except (OSError, RuntimeError, asyncio.TimeoutError) as error:
             raise SchedulerError(f"The scheduler did not answer: {error!r}. Check that it is up.") from error
 

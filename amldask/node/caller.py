@@ -13,6 +13,8 @@ import threading
 from contextlib import suppress
 from typing import Any, Callable, NamedTuple  # noqa: UP035
 
+from . import dask_internals
+
 #: Seconds for an answer.
 TIMEOUT = 120.0
 #: One of these lies at the top of a Zarr store and of each array in it.
@@ -45,10 +47,7 @@ class Caller:
             "function": cloudpickle.dumps(amldask_look),
             "args": cloudpickle.dumps((function, *arguments)),
         }
-        reply = asyncio.run_coroutine_threadsafe(self._ask(call), self._loop()).result(TIMEOUT + 1)
-        if reply["status"] != "OK":
-            raise OSError(reply["exception_text"])
-        return reply["result"]
+        return asyncio.run_coroutine_threadsafe(self._ask(call), self._loop()).result(TIMEOUT + 1)
 
     def entries(self, paths: list[str]) -> list[FileEntry | None]:
         return [found and FileEntry(*found) for found in self.ask(describe, paths)]
@@ -72,7 +71,7 @@ class Caller:
 
         options = self.security.get_connection_args("worker")
         self._scheduler = self._scheduler or rpc(self.address, connection_args=options)
-        return await asyncio.wait_for(self._scheduler.run_function(**call), TIMEOUT)
+        return await asyncio.wait_for(dask_internals.run_on_scheduler(self._scheduler, **call), TIMEOUT)
 
     def _loop(self) -> asyncio.AbstractEventLoop:
         with self._starting:

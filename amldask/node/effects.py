@@ -6,11 +6,13 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
+
+from . import dask_internals
 
 #: Python's audit events that change a file, each with the positions of the paths among its arguments.
 CHANGES = {
@@ -32,22 +34,22 @@ class Effects:
 
     def __init__(self, worker: Any, shared: Sequence[str], private: Sequence[str]) -> None:
         """`private` folders may lie within the `shared` ones."""
-        self.worker, self.usual = worker, worker.handlers["run"]
+        self.worker = worker
         self.shared = tuple(os.path.join(os.path.realpath(folder), "") for folder in shared)
         self.private = tuple(os.path.join(os.path.realpath(folder), "") for folder in private)
         #: What each call that is under way has changed.
         self.calls: dict[object, list[str]] = {}
         self.current: ContextVar[object] = ContextVar("amldask_call")
         self.watching = False
-        worker.handlers["run"] = self.run
+        dask_internals.wrap_run(worker, self.run)
 
-    async def run(self, comm: Any, **call: Any) -> dict[str, Any]:
+    async def run(self, usual: Callable[..., Any], **call: Any) -> dict[str, Any]:
         self.watch()
         name, changed = object(), []  # type: ignore[var-annotated]
         self.calls[name] = changed
         entered = self.current.set(name)
         try:
-            reply = await self.usual(comm, **call)
+            reply = await usual(**call)
         finally:
             self.current.reset(entered)
             del self.calls[name]
@@ -93,5 +95,7 @@ class Effects:
         """A thread that a call starts does not say whose it is, so it is the call's while no task runs."""
         name = self.current.get(None)
         for call, changed in list(self.calls.items()):
-            if not changed and (call is name or (name is None and not self.worker.state.executing)):
+            if not changed and (
+                call is name or (name is None and not dask_internals.is_executing(self.worker))
+            ):
                 changed.append(place)

@@ -1,6 +1,7 @@
 """What `DaskManager` runs on workers and nannies. It travels by value, since nodes lack amldask.
 
 Travelling by value copies this module's globals for every call, so nothing that must last is kept in them.
+It cannot import `dask_internals`, so `tests/test_dask_internals.py` tests its undocumented names one by one.
 """
 
 from __future__ import annotations

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 from contextlib import suppress
-from functools import partial
 from typing import Any, Callable  # noqa: UP035
 
+from . import dask_internals
 from .messages import FOLDER_ANNOTATION
 from .watch import Watch
 
@@ -27,35 +26,29 @@ class Folders:
         self._leave()
 
     def install(self) -> None:
-        module: Any = sys.modules["distributed.worker"]
-        run_task, self._run_call = module._run_task_simple, self.worker.handlers["run"]
-        module._run_task_simple = lambda task, *more: run_task(partial(self._run_task, task), *more)
-        self.worker.handlers["run"] = self._run
+        dask_internals.wrap_tasks(self.worker, self._run_task)
+        dask_internals.wrap_run(self.worker, self._run)
         self.worker.amldask_checked = self.watch and self.watch.run  # For DaskManager's items.
         if self.watch:
             self.watch.install()
 
-    def _run_task(self, task: Callable[..., Any], data: Any) -> Any:
-        state = self.worker.state.tasks.get(task.key)  # type: ignore[attr-defined]
-        folder = (state and state.annotations and state.annotations.get(FOLDER_ANNOTATION)) or self.usual
-        entered = self._enter(folder)
+    def _run_task(self, run: Callable[[], Any], annotations: dict[str, Any]) -> Any:
+        entered = self._enter(annotations.get(FOLDER_ANNOTATION) or self.usual)
         try:
-            return self.watch.run(task, data) if self.watch else task(data)
+            return self.watch.run(run) if self.watch else run()
         finally:
             self._leave(entered)
 
-    async def _run(self, comm: Any, folder: str = "", **call: Any) -> Any:
-        """A `client.run`."""
-        from distributed.core import error_message
-
+    async def _run(self, run: Callable[..., Any], folder: str = "", **call: Any) -> Any:
+        """Answers a `client.run`."""
         entered = self._enter(folder or self.usual)
         use = self.watch and self.watch.begin()
         try:
-            reply = await self._run_call(comm, **call)
+            reply = await run(**call)
         finally:
             failure = self.watch and use and self.watch.end(use)
             self._leave(entered)
-        return error_message(RuntimeError(failure)) if failure else reply
+        return dask_internals.error_reply(RuntimeError(failure)) if failure else reply
 
     def _enter(self, folder: str) -> bool:
         """Returns whether the process is in that folder."""

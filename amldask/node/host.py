@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import importlib
 import os
 import sys
 import time
 from contextlib import suppress
 from typing import Any
 
-from . import imports
+from . import dask_internals, imports
 from .child import tell
 from .messages import REPORT, JoinRequest, Spec, WatchReply
 from .prepare import Stop, log
@@ -48,7 +47,7 @@ class Host:
         self.scheduler.id = spec["scheduler_id"] or self.scheduler.id
         self.scheduler.handlers.update(amldask_join=self.join, amldask_watch=self.watch)
         self.scheduler.handlers["amldask_leave"] = self.leave
-        self.scheduler.handlers["terminate"] = lambda **_: None  # The job ends with the script, not before.
+        dask_internals.ignore_shutdown(self.scheduler)  # The job ends with the script, not before.
         if spec["repeat_run"]:
             Remembered(self.scheduler)
         imports.name_missing_modules(sys.modules["distributed.scheduler"], "on the first node")
@@ -58,7 +57,7 @@ class Host:
             await self.scheduler
         except RuntimeError as error:
             raise Stop(f"Cannot start the scheduler: {error.__cause__ or error}", 1) from None
-        self.scheduler.get_task_stream(start=0, stop=0)  # From now on it records tasks, for the report.
+        dask_internals.record_tasks(self.scheduler)
         self.began, self.sampling = time.time(), asyncio.ensure_future(self.sample())
 
     def join(self, job: str, rank: int, about: JoinRequest) -> WatchReply:
@@ -101,8 +100,9 @@ class Host:
         while True:
             last = time.monotonic()
             await asyncio.sleep(SAMPLE)
-            if self.scheduler.transition_counter != transitions:
-                transitions, self.moved_at = self.scheduler.transition_counter, time.monotonic()
+            if dask_internals.transitions(self.scheduler) != transitions:
+                transitions = dask_internals.transitions(self.scheduler)
+                self.moved_at = time.monotonic()
             used = sum(min(len(each.processing), each.nthreads) for each in self.scheduler.workers.values())
             self.busy += (time.monotonic() - last) * used / max(self.scheduler.total_nthreads, 1)
 
@@ -110,8 +110,8 @@ class Host:
         """Whatever goes wrong here, the script's outcome stands."""
         try:
             # In a thread, so that nodes are answered meanwhile.
-            await asyncio.to_thread(importlib.import_module, "distributed.dashboard.components.scheduler")
-            making = self.scheduler.performance_report(start=self.began, last_count=0, mode="inline")
+            await asyncio.to_thread(dask_internals.import_report_modules)
+            making = dask_internals.performance_report(self.scheduler, self.began)
             page = await asyncio.wait_for(making, REPORT_TIMEOUT)
             with open(os.path.join(folder, REPORT), "w", encoding="utf-8") as file:
                 file.write(page)

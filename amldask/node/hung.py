@@ -9,6 +9,8 @@ import threading
 import traceback
 from typing import Any, Iterable  # noqa: UP035
 
+from . import dask_internals
+
 #: Seconds for a node or a worker to answer.
 TIMEOUT = 30.0
 #: Of a stack, the innermost frames that are shown.
@@ -20,7 +22,7 @@ async def quiet(scheduler: Any, workers: Iterable[Any]) -> float:
     """Seconds since any of these workers' nodes showed a sign of life. One that does not say is alive."""
     nannies = {}
     for worker in workers:
-        origin = worker.extra.get("amldask")
+        origin = dask_internals.registered_with(worker, "amldask")
         if not origin:
             return 0.0
         nannies[origin["job"], origin["rank"]] = worker.nanny
@@ -48,7 +50,7 @@ def own_stacks(worker: Any) -> list[tuple[Any, str]]:
     frames = sys._current_frames()
     items = [thread.ident for thread in threading.enumerate() if thread.name == "amldask-item"]
     found = []
-    for thread, key in list(worker.active_threads.items()):
+    for thread, key in dask_internals.running_tasks(worker).items():
         frame = frames.get(thread)
         if frame and items and str(key).startswith("evaluate-"):
             frame = frames.get(items[-1] or 0)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from . import dask_internals
+
 REMEDY = (
     "A package gets there with `environment: here` (after a later install, `amldask sync`) or with --pip; "
     "a module of your own when a client from amldask.connect() or AMLCluster has imported it, or with --code."
@@ -24,10 +26,9 @@ def add_folders(folders: list[str]) -> None:
 
 def name_missing_modules(module: Any, where: str) -> None:
     """Has the errors that this module of Dask's sends to clients say how to supply a missing module."""
-    usual = module.error_message
 
-    def error_message(error: BaseException, *more: Any, **options: Any) -> Any:
-        of_graph = isinstance(error, RuntimeError) and "deserialization of the task graph" in str(error)
+    def with_remedy(error: BaseException) -> BaseException:
+        of_graph = dask_internals.is_unreadable_graph(error)
         missing = error.__cause__ if of_graph else error
         if isinstance(missing, ModuleNotFoundError):
             if REMEDY not in str(missing):
@@ -36,6 +37,6 @@ def name_missing_modules(module: Any, where: str) -> None:
             error = missing
         elif of_graph and isinstance(missing, AttributeError) and "get attribute" in str(missing):
             error = AttributeError(f"{missing}. {REMOVED}")
-        return usual(error, *more, **options)
+        return error
 
-    module.error_message = error_message
+    dask_internals.rewrite_errors(module, with_remedy)

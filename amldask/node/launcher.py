@@ -6,7 +6,6 @@ It travels in the job under another package name (see `bootstrap`), so its impor
 from __future__ import annotations
 
 import asyncio
-import base64
 import gc
 import json
 import multiprocessing.util
@@ -22,7 +21,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
-from . import archive, key, project, shared
+from . import archive, dask_internals, key, project, shared
 from .caller import Caller
 from .layers import Layers
 from .layout import port_shortage, split_node
@@ -54,6 +53,13 @@ def _has_other_key(error: BaseException | None) -> bool:
             return True
         error = getattr(error, "real_error", None) or error.__cause__
     return False
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """The error at the bottom of a chain. Those above it say only that a nanny or a worker did not start."""
+    while error.__cause__:
+        error = error.__cause__
+    return error
 
 
 class Launcher:
@@ -108,12 +114,10 @@ class Launcher:
         self.key = key.obtain(spec, self.scratch)
         method = self.configure()
         gc.disable()  # Imports make no garbage, and looking for it takes a fifth of their time.
-        from dask.system import CPU_COUNT
-        from distributed.system import MEMORY_LIMIT
-
+        cores, memory = dask_internals.machine_size()
         gc.freeze()
         gc.enable()
-        size = *self.room(max(1, CPU_COUNT // spec["share"]), MEMORY_LIMIT // spec["share"]), len(self.gpus)
+        size = *self.room(max(1, cores // spec["share"]), memory // spec["share"]), len(self.gpus)
         self.layout = split_node(*size, spec["nworkers"], spec["nthreads"], spec["memory_limit"])
         if shortage := port_shortage(self.layout.processes, *spec["ports"], bool(spec["script"])):
             raise Stop(shortage, 1)
@@ -139,9 +143,7 @@ class Launcher:
         # Forked workers start in a fraction of the time and share their imports. CUDA does not survive it.
         method = "spawn" if self.gpus else "forkserver"
         method = ours.setdefault("worker", {}).setdefault("multiprocessing-method", method)
-        os.environ["DASK_INTERNAL_INHERIT_CONFIG"] = base64.urlsafe_b64encode(
-            json.dumps(config).encode()
-        ).decode()
+        dask_internals.pass_on_config(config)
         return str(method)
 
     async def ask(self, operation: str, timeout: float, **arguments: Any) -> Any:
@@ -196,7 +198,7 @@ class Launcher:
         if not watching.done() and (failure := starting.exception()):
             await asyncio.wait([watching], timeout=1)  # Workers are refused when their pool has just ended.
             if not watching.done():
-                raise Stop(f"Cannot start the workers: {failure.__cause__ or failure!r}", 1)
+                raise Stop(f"Cannot start the workers: {_first_cause(failure)!r}", 1)
         await watching
 
     async def start_nanny(self, nanny: Any) -> None:
@@ -207,7 +209,7 @@ class Launcher:
         await nanny
         first, last = self.spec["ports"]
         own = int(nanny.worker_address.rpartition(":")[2])
-        nanny.process.worker_kwargs["port"] = [own, *range(first, last + 1)]
+        dask_internals.set_later_worker_ports(nanny, [own, *range(first, last + 1)])
 
     async def join(self) -> None:
         import dask
@@ -288,7 +290,7 @@ class Launcher:
             )  # It numbers its workers only if it has several.
             nannies = CUDAWorker(address, name=name, resources=offered, **options).nannies
             for nanny in nannies:  # It pins one port each, which a nanny may have taken by then.
-                nanny.worker_kwargs["port"] = options["worker_port"]
+                dask_internals.set_first_worker_ports(nanny, options["worker_port"])
             return list(nannies)
         nannies = []
         for index in range(count):
@@ -305,7 +307,7 @@ class Launcher:
         dialled = None
         while True:
             ready = starting.done() and not starting.exception()
-            empty = ready and all(nanny.status.name == "closed" for nanny in self.nannies)
+            empty = ready and all(map(dask_internals.is_closed, self.nannies))
             timeout = min(pause + 30, max(0.1, heard + self.timeout - time.monotonic()))
             try:
                 if self.managed:

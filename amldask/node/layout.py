@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from . import dask_internals
+
 
 class Layout(NamedTuple):
     processes: int
@@ -22,9 +24,7 @@ def split_node(
     elif nthreads:
         processes, threads = max(1, cores // nthreads), nthreads
     else:
-        from distributed.deploy.utils import nprocesses_nthreads
-
-        processes, threads = nprocesses_nthreads(cores)
+        processes, threads = dask_internals.usual_split(cores)
     return Layout(processes, threads, memory // processes if memory_limit is None else memory_limit)
 
 

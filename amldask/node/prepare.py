@@ -15,6 +15,7 @@ from contextlib import suppress
 from importlib import metadata
 from itertools import takewhile
 
+from . import dask_internals
 from .messages import ExitReason, Spec
 
 OPEN_FILES = 65536
@@ -163,8 +164,6 @@ def start_fork_server(shared: list[str]) -> None:
     """
     from multiprocessing import forkserver, resource_tracker, util
 
-    import distributed.utils
-
     def fork(python: str, arguments: list[str], kept: list[int]) -> int:
         if pid := os.fork():
             return pid
@@ -180,7 +179,7 @@ def start_fork_server(shared: list[str]) -> None:
         finally:
             os._exit(0)
 
-    distributed.utils._forkserver_preload_set = True  # Or Dask replaces the list.
+    dask_internals.keep_fork_server_modules()
     if len(tempfile.gettempdir()) > 60:
         tempfile.tempdir = "/tmp"  # The path of the fork server's socket may not pass 107 bytes.
     forkserver.set_forkserver_preload(["distributed", *shared])

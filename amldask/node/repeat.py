@@ -8,6 +8,8 @@ from __future__ import annotations
 import pickle
 from typing import Any
 
+from . import dask_internals
+
 NAME = "amldask-repeat"
 #: The most bytes of calls that are remembered.
 MAX_BYTES = 64 * 2**20
@@ -15,27 +17,25 @@ WAY_OUT = "Remove the cause, or set `repeat_run: false`."
 
 
 class Remembered:
-    """The calls so far. It is the scheduler's handler of `broadcast`."""
+    """The calls so far."""
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
         #: Each call's pickled function, args and kwargs, in the order in which they are repeated.
         self.calls: list[dict[str, bytes]] = []
         self.is_whole = True
-        scheduler.handlers["broadcast"] = self.broadcast
+        dask_internals.on_run_everywhere(scheduler, self.note)
         scheduler.add_plugin(_forgetting(self), name=NAME)
 
-    async def broadcast(self, msg: dict[str, Any], **request: Any) -> Any:
-        replies = await self.scheduler.broadcast(msg=msg, **request)
-        is_run = msg.get("op") == "run" and request.get("on_error") == "return_pickle" and msg["wait"]
-        everywhere = request.get("workers") is None and not request.get("nanny")
-        if is_run and everywhere and all(map(_is_repeatable, replies.values())):
-            call = {name: msg[name] for name in ("function", "args", "kwargs")}
-            self.calls = [*(earlier for earlier in self.calls if earlier != call), call]
-            if sum(len(part) for known in self.calls for part in known.values()) > MAX_BYTES:
-                self.calls, self.is_whole = [], False
-            self.scheduler.worker_plugins[NAME] = _plugin(self.calls, self.is_whole)
-        return replies
+    def note(self, call: dict[str, bytes], replies: list[Any]) -> None:
+        """Remembers a call, unless it changed shared files."""
+        if any("wrote" in reply for reply in replies):
+            return
+        self.calls = [*(earlier for earlier in self.calls if earlier != call), call]
+        if sum(len(part) for known in self.calls for part in known.values()) > MAX_BYTES:
+            self.calls = []
+            self.is_whole = False
+        dask_internals.set_later_workers_plugin(self.scheduler, NAME, _plugin(self.calls, self.is_whole))
 
 
 def _plugin(calls: list[dict[str, bytes]], is_whole: bool) -> bytes:
@@ -54,15 +54,11 @@ async def repeat(worker: Any, calls: list[dict[str, bytes]], is_whole: bool) -> 
     if not is_whole:
         return _fail_tasks(worker, f"more than {MAX_BYTES // 2**20} MiB were sent with client.run")
     for call in calls:
-        reply = await worker.handlers["run"](None, **call)
-        if reply["status"] != "OK":
+        problem = await dask_internals.run_again(worker, call)
+        if problem:
             name = getattr(pickle.loads(call["function"]), "__name__", "...")
-            return _fail_tasks(worker, f"client.run({name}) failed there, with {reply['exception_text']}")
+            return _fail_tasks(worker, f"client.run({name}) failed there, with {problem}")
     return None
-
-
-def _is_repeatable(reply: Any) -> bool:
-    return isinstance(reply, dict) and reply["status"] == "OK" and "wrote" not in reply
 
 
 def _forgetting(remembered: Remembered) -> Any:
@@ -71,20 +67,15 @@ def _forgetting(remembered: Remembered) -> Any:
     class Forgetting(SchedulerPlugin):
         def restart(self, scheduler: Any) -> None:
             remembered.calls, remembered.is_whole = [], True
-            scheduler.worker_plugins.pop(NAME, None)
+            dask_internals.set_later_workers_plugin(scheduler, NAME, None)
 
     return Forgetting()
 
 
 def _fail_tasks(worker: Any, cause: str) -> None:
-    from dask._task_spec import Task
-
     def refuse() -> None:
         raise RuntimeError(
             f"Worker {worker.name} was started again and is not set up as before: {cause}. {WAY_OUT}"
         )
 
-    compute = worker.stream_handlers["compute-task"]
-    worker.stream_handlers["compute-task"] = lambda run_spec, **task: compute(
-        run_spec=Task(task["key"], refuse), **task
-    )
+    dask_internals.replace_tasks(worker, lambda _: refuse)

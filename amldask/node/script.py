@@ -7,13 +7,13 @@ import json
 import os
 import signal
 import sys
-import threading
 import traceback
 from functools import wraps
 from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import Any, Callable  # noqa: UP035
 
+from . import dask_internals
 from .imports import add_folders
 from .key import client_settings
 from .life import mark_as_dasks
@@ -21,8 +21,6 @@ from .messages import FOLDER_ANNOTATION
 
 #: Gets each client of the pool just before Dask sets it up.
 OnClient = Callable[[Any], None]
-#: What Dask calls the threads that it keeps running beside a client.
-DASKS_THREADS = ("IO loop", "Profile")
 #: Has a standalone job's script write where it stands. No program is likely to use it otherwise.
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", 0) - 3
 
@@ -65,26 +63,7 @@ def name_working_folder(client: Any) -> None:
     """Has a standalone job's tasks start where the script is when it submits them."""
     import dask
 
-    submit = type(client)._graph_to_futures
-
-    def in_folder(*arguments: Any, **options: Any) -> Any:
-        with dask.annotate(**{FOLDER_ANNOTATION: os.getcwd()}):
-            return submit(client, *arguments, **options)
-
-    client._graph_to_futures = in_folder
-
-
-def mark_loop(client: Any) -> None:
-    """Marks the thread in which the client talks to its scheduler, so that this is no sign of life."""
-    start = type(client)._start
-
-    async def start_as_dasks(*arguments: Any, **options: Any) -> Any:
-        mark_as_dasks(
-            thread.native_id or 0 for thread in threading.enumerate() if thread.name in DASKS_THREADS
-        )
-        return await start(client, *arguments, **options)
-
-    client._start = start_as_dasks
+    dask_internals.around_submitting(client, lambda: dask.annotate(**{FOLDER_ANNOTATION: os.getcwd()}))
 
 
 def in_job() -> None:
@@ -93,7 +72,7 @@ def in_job() -> None:
 
     def on_client(client: Any) -> None:
         name_working_folder(client)
-        mark_loop(client)
+        dask_internals.on_client_threads(client, mark_as_dasks)  # What they do is no sign of life.
 
     main(on_client)
 

@@ -6,12 +6,13 @@ import json
 import multiprocessing
 import os
 import sys
+import traceback
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, cast
 
-from . import hung, imports, life, shared
+from . import dask_internals, hung, imports, life, shared
 from .caller import Caller
 from .effects import Effects
 from .folders import Folders
@@ -19,32 +20,41 @@ from .messages import CALLERS_FOLDERS, STANDALONE_VARIABLE, JobSharing, Origin, 
 from .rules import Rules
 from .watch import Watch
 
-#: Dask runs this as a preload. A worker that is no copy of the launcher first loads these modules.
+#: Dask runs this as a preload. A worker that is no copy of the launcher first loads these modules, outside
+#: `dask_setup`, whose errors Dask would only log.
 PRELOAD = """
 import os, sys, zipfile
+if "amldask_node" not in sys.modules:
+    with zipfile.ZipFile(os.environ["AMLDASK_NODE_PRIVATE"]) as private:
+        exec(private.read("__main__.py"), {"__name__": "worker"})
 def dask_setup(worker):
-    if "amldask_node" not in sys.modules:
-        with zipfile.ZipFile(os.environ["AMLDASK_NODE_PRIVATE"]) as private:
-            exec(private.read("__main__.py"), {"__name__": "worker"})
     sys.modules["amldask_node.worker"].set_up(worker, %r)
 """
 
 
 def set_up(worker: Any, origin: Origin) -> None:
+    """Makes the worker one of amldask's, or has it fail to start. Half set up, it would run tasks wrongly."""
+    try:
+        _set_up(worker, origin)
+    except Exception as error:
+        traceback.print_exc()
+        dask_internals.fail_start(worker, RuntimeError(f"A worker's set-up failed with {error!r}."))
+
+
+def _set_up(worker: Any, origin: Origin) -> None:
     spec: Spec = json.loads(os.environ["AMLDASK_NODE_SPEC"])
     if "numpy.random" in sys.modules:  # Forked workers would all draw the same numbers.
         sys.modules["numpy.random"].seed()
-    worker.http_server.stop()  # Nothing may reach it, and it would hold a port outside the range.
-    del worker.services["dashboard"]
+    dask_internals.close_http_server(worker)  # Nothing may reach it, and its port is outside the range.
     life.mark_as_dasks(set(map(int, os.listdir("/proc/self/task"))) - {os.getpid()})
     worker.handlers["amldask_stacks"] = lambda: hung.own_stacks(worker)
-    worker.startup_information["amldask"] = lambda _: origin
+    dask_internals.register_with(worker, "amldask", origin)
     Effects(worker, _shared_folders(spec, origin["sharing"]), [worker.local_directory])
     with suppress(OSError):  # Out of memory, lose a worker: losing the launcher fails the job.
         Path("/proc/self/oom_score_adj").write_text("500")
     multiprocessing.current_process().daemon = False  # So that tasks may start processes.
-    fail_unreadable_tasks(worker)
-    report_unreadable_results(worker)
+    dask_internals.fail_unreadable_tasks(worker)
+    dask_internals.on_unreadable_result(partial(_report_unreadable, worker))
     imports.name_missing_modules(sys.modules["distributed.worker"], "on the nodes")
     if spec["script"]:
         os.environ[STANDALONE_VARIABLE] = worker.scheduler.address
@@ -74,67 +84,6 @@ def _shared_folders(spec: Spec, sharing: Sharing) -> list[str]:
     return [folder for folder in (place.get("root"), own, *mounts) if folder and "://" not in folder]
 
 
-class Unreadable:
-    """Stands for a task that could not be unpickled, and fails in its place."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-    def fail(self) -> None:
-        raise self.error
-
-
-def fail_unreadable_tasks(worker: Any) -> None:
-    """Dask unpickles a task as it reads the scheduler's stream, where an error would end the worker."""
-    from dask._task_spec import Task
-    from distributed.protocol import core
-
-    pickle, compute = core.pickle, worker.stream_handlers["compute-task"]
-
-    def loads(data: bytes, **options: Any) -> Any:
-        try:
-            return pickle.loads(data, **options)
-        except Exception as error:
-            if b"dask._task_spec" not in bytes(data[:64]):  # Whoever asked for it handles the error.
-                raise
-            return Unreadable(error)
-
-    def compute_task(run_spec: Any, **task: Any) -> None:
-        if isinstance(run_spec, Unreadable):
-            run_spec = Task(task["key"], run_spec.fail)
-        compute(run_spec=run_spec, **task)
-
-    core.pickle = SimpleNamespace(**{**vars(pickle), "loads": loads})  # type: ignore[assignment]
-    worker.stream_handlers["compute-task"] = compute_task
-
-
-def report_unreadable_results(worker: Any) -> None:
+async def _report_unreadable(worker: Any, key: Any, error: Exception) -> None:
     """Has the scheduler fail the tasks that need a result which cannot be unpickled, as after an edit."""
-    module: Any = sys.modules["distributed.worker"]
-    usual = module.get_data_from_worker
-
-    async def fetch(rpc: Any, keys: Any, *arguments: Any, **options: Any) -> Any:
-        def reuse(address: str, comm: Any) -> None:
-            if sys.exc_info()[0]:  # Its peer would take the next request for the end of this one.
-                comm.abort()
-            rpc.reuse(address, comm)
-
-        formats = {"serializers": rpc.serializers, "deserializers": rpc.deserializers}
-        try:
-            return await usual(
-                SimpleNamespace(connect=rpc.connect, reuse=reuse, **formats), keys, *arguments, **options
-            )
-        except OSError:
-            raise
-        except Exception as error:
-            if len(keys) == 1:
-                await worker.scheduler.amldask_unreadable(
-                    worker=worker.address, key=next(iter(keys)), problem=repr(error)
-                )
-                return {"status": "OK", "data": {}}
-        data = {}
-        for key in keys:
-            data.update((await fetch(rpc, [key], *arguments, **options)).get("data", {}))
-        return {"status": "OK", "data": data}
-
-    module.get_data_from_worker = fetch
+    await worker.scheduler.amldask_unreadable(worker=worker.address, key=key, problem=repr(error))

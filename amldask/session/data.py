@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from amldask.backends import Backend, open_backend
 from amldask.concurrency import in_thread
 from amldask.errors import AmlDaskError
+from amldask.node.dask_internals import run_on_scheduler
 from amldask.session import RUN_VARIABLE, places
 from amldask.session.lookup import Lookup
 from amldask.session.places import Root
@@ -169,10 +170,11 @@ async def _ask(worker: Any, text: str) -> Root | str | None:
     from distributed.core import rpc
 
     session = json.loads(os.environ[places.SPEC_VARIABLE])["session"]
-    async with rpc(worker.scheduler.address, connection_args=worker.connection_args) as scheduler:
-        request = scheduler.run_function(function=pickle.dumps(_answer), args=pickle.dumps((session, text)))
-        reply = await asyncio.wait_for(request, SCHEDULER_TIMEOUT)
-    return pickle.loads(reply["result"]) if reply["status"] == "OK" else None
+    async with rpc(
+        worker.scheduler.address, connection_args=worker.security.get_connection_args("worker")
+    ) as scheduler:
+        request = run_on_scheduler(scheduler, pickle.dumps(_answer), pickle.dumps((session, text)))
+        return pickle.loads(await asyncio.wait_for(request, SCHEDULER_TIMEOUT))
 
 
 async def _answer(session: str, text: str) -> bytes:

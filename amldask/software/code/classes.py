@@ -6,30 +6,23 @@ Those have the globals as they were then, so a later assignment would be ignored
 
 from __future__ import annotations
 
-import importlib
 import weakref
-from functools import wraps
-from typing import Any
+
+from amldask import client_internals
 
 
 def keep_own_classes() -> None:
-    module: Any = importlib.import_module("cloudpickle.cloudpickle")
-    track, set_state = module._get_or_create_tracker_id, module._class_setstate
     received: weakref.WeakSet[type] = weakref.WeakSet()
     sent: weakref.WeakSet[type] = weakref.WeakSet()
 
-    @wraps(track)
-    def note_sent(kind: type) -> Any:
+    def note_sent(kind: type) -> None:
         if kind not in received:
             sent.add(kind)
-        return track(kind)
 
-    @wraps(set_state)
-    def fill_if_foreign(kind: type, state: Any) -> Any:
+    def is_foreign(kind: type) -> bool:
         if kind in sent:
-            return kind
+            return False
         received.add(kind)
-        return set_state(kind, state)
+        return True
 
-    module._get_or_create_tracker_id = note_sent
-    module._class_setstate = fill_if_foreign
+    client_internals.watch_classes(note_sent, is_foreign)

@@ -7,13 +7,14 @@ loaded code goes into the token of whatever may reach some of it.
 from __future__ import annotations
 
 import hashlib
-import importlib
 import sys
 import threading
+from collections.abc import Callable
 from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
+from amldask import client_internals
 from amldask.software.code.loaded import SCANNER
 from amldask.software.code.reach import Reach
 
@@ -44,10 +45,11 @@ def reach() -> Reach:
 
 
 def follow_code() -> None:
-    """Functions, classes and their instances all get their tokens from the one function that this wraps."""
-    module: Any = importlib.import_module("dask.tokenize")
-    usual = module._normalize_pickle
+    """Adds the code's digest to the tokens of the functions, classes and instances that may reach it."""
+    client_internals.wrap_pickle_tokens(_with_digest)
 
+
+def _with_digest(usual: Callable[[Any], Any]) -> Callable[[Any], Any]:
     by_name = lru_cache(1000)(usual)  # Dask pickles and unpickles it twice for every call.
 
     def normalize(value: Any) -> Any:
@@ -55,7 +57,7 @@ def follow_code() -> None:
         digest = SCANNER.current().digest + Synced.digest
         return (token, digest) if digest and (KEYS.submitting or _may_be_own(value)) else token
 
-    module._normalize_pickle = normalize
+    return normalize
 
 
 def _is_known_by_name(value: Any) -> bool:

@@ -10,6 +10,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from amldask import client_internals
 from amldask.errors import AmlDaskError
 from amldask.model import protocol
 from amldask.model.protocol import PROTOCOL, Bundle, CodeReply, CodeRequest
@@ -52,11 +53,11 @@ class Sender:
 
     def connected(self, client: Any) -> None:
         self._current = self._sent = None
-        about = client._scheduler_identity.get("amldask") or {}
+        about = client_internals.scheduler_identity(client).get("amldask") or {}
         self.is_ours = about.get("protocol") == PROTOCOL
         SCANNER.read_again()
         if self.is_ours:
-            client._send_to_scheduler_safe({"op": "amldask-hello", "process": _process()})
+            client_internals.send_on_stream(client, {"op": "amldask-hello", "process": _process()})
 
     def hear(self, client: Any, version: int, digest: str, names: list[str], synced: bool) -> None:
         """The scheduler's word that another process has changed the session's code.
@@ -70,7 +71,7 @@ class Sender:
         if digest:
             Synced.add(digest, names)
             self.outdated = dict(client.futures)
-        client._send_to_scheduler_safe({"op": "amldask-mark", "mark": f"heard {version}"})
+        client_internals.send_on_stream(client, {"op": "amldask-mark", "mark": f"heard {version}"})
 
     async def send(self, client: Any, now: LoadedCode) -> None:
         async with self._lock:
@@ -99,7 +100,7 @@ class Sender:
             return
         mark = uuid.uuid4().hex
         await asyncio.sleep(0)  # Dask sends graphs and releases from the loop, and those must go first.
-        client._send_to_scheduler_safe({"op": "amldask-mark", "mark": mark})
+        client_internals.send_on_stream(client, {"op": "amldask-mark", "mark": mark})
         request = CodeRequest(
             bundles=changed,
             client=client.id,
