@@ -287,14 +287,6 @@ def test_a_node_names_each_difference_and_its_fix():
     assert ".amlignore" in done.stderr and "off the nodes' PYTHONPATH" in done.stderr
 
 
-def test_an_archive_of_a_release_without_manifests_still_starts():
-    here = Environment()
-    write(here.site / "tiny.py", "VERSION = 1")
-    copy = Copy(here, "from amldask.software.copy import archive; archive.MANIFEST = '/unread'\n")
-
-    assert copy.answer("import tiny; print(tiny.VERSION)") == 1
-
-
 def test_an_overlay_takes_along_the_environment_that_it_extends():
     """As `uv run --with` lays it out."""
     here = Environment()

@@ -1,4 +1,4 @@
-"""The client's side of the dispatcher: sends it a batch, submits the lanes it asks for, reads its news."""
+"""The client's side of the dispatcher: sends it a batch, submits the tasks it asks for, reads its news."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from typing import Any
 
 import cloudpickle
 
+from amldask import client_internals
 from amldask.errors import AmlDaskError, SchedulerError
 from amldask.manager import dispatcher
 from amldask.manager.report import Report
@@ -84,7 +85,7 @@ class Remote:
         batch, job = uuid.uuid4().hex, pickle.dumps((pickled(func, "func"), loaders))
         timeout = None if deadline is None else deadline - time.monotonic()
         reply_timeout = None if timeout is None else max(timeout, 0) + SCHEDULER_TIMEOUT
-        lanes: dict[str, Any] = {}
+        consumers: dict[str, Any] = {}
         try:
             self._ask(
                 "open",
@@ -99,9 +100,9 @@ class Remote:
             while True:
                 reply = self._ask("poll", batch=batch, callback_timeout=reply_timeout)
                 for key, address in reply["invitations"]:
-                    lanes[key] = self._submit_lane(key, address)
+                    consumers[key] = self._submit_consumer(key, address)
                 for key in reply["ended"]:
-                    lanes.pop(key).release()
+                    consumers.pop(key).release()
                 report.deaths.update(reply["deaths"])
                 report.cause = reply["cause"]
                 for event, *details in reply["news"]:
@@ -113,15 +114,15 @@ class Remote:
         finally:
             with suppress(SchedulerError):
                 self._ask("discard", batch=batch, callback_timeout=TIDYING_TIMEOUT)
-            for lane in lanes.values():
-                lane.release()
+            for consumer in consumers.values():
+                consumer.release()
 
     def _send_code(self) -> None:
         """Functions and loaders go to the workers outside any graph."""
         if send := getattr(self.client, "send_code", None):
             send()
 
-    def _submit_lane(self, key: str, address: str) -> Any:
+    def _submit_consumer(self, key: str, address: str) -> Any:
         serve = evaluation.serve
         # Dask would pickle `serve` itself by name. A lambda has none, and takes it along by value.
         return self.client.submit(lambda: serve(key), key=key, workers=[address], pure=False)
@@ -130,24 +131,32 @@ class Remote:
         """A worker that does not answer is left out: its successor loads what it needs when it needs it."""
         if not (workers := list(self._census()[0])):
             return {}
-        run = {"op": "run", "function": cloudpickle.dumps(function), "args": pickle.dumps(arguments)}
-        replies = self._call("broadcast", msg=run, workers=workers, on_error="ignore", **options)
-        return {address: reply.get("result") for address, reply in replies.items()}
+        call = {"function": cloudpickle.dumps(function), "args": pickle.dumps(arguments)}
+        return self._wait_for(client_internals.run_on_workers, workers=workers, **call, **options)
 
     def _census(self) -> tuple[list[str], int]:
         """The first request of every operation. The dispatcher is installed once, and stays."""
         plugin = _pickled_dispatcher()
-        self._call("register_scheduler_plugin", plugin=plugin, name=evaluation.PROTOCOL, idempotent=True)
+        self._wait_for(
+            client_internals.add_scheduler_plugin, name=evaluation.PROTOCOL, plugin=plugin, replace=False
+        )
         return self._ask("census")
 
     def _ask(self, request: str, **message: Any) -> Any:
         return self._call(f"{evaluation.PROTOCOL}_{request}", **message)
 
     def _call(self, request: str, **message: Any) -> Any:
+        async def send(connection: Any, **fields: Any) -> Any:
+            return await getattr(connection, request)(**fields)
+
+        return self._wait_for(send, **message)
+
+    def _wait_for(self, request: Callable[..., Any], **message: Any) -> Any:
+        """Runs a coroutine function, which takes the client's connection first, on the client's loop."""
         if self.client.status != "running":
             raise SchedulerError(f"The Dask client is {self.client.status}. Connect a new one.")
         try:
-            return self.client.sync(getattr(self.client.scheduler, request), **message)
+            return self.client.sync(request, self.client.scheduler, **message)
         except (OSError, RuntimeError, asyncio.TimeoutError) as error:
             raise SchedulerError(f"The scheduler did not answer: {error!r}. Check that it is up.") from error
 

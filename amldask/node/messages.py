@@ -1,7 +1,4 @@
-"""What a node is told and what it says.
-
-Nodes and schedulers of different releases meet, so a key never changes its name or its meaning.
-"""
+"""What a node is told and what it says."""
 
 from __future__ import annotations
 
@@ -205,7 +202,7 @@ class Spec(TypedDict):
     config: dict[str, Any]
     #: Names of the variables that the user set.
     variables: list[str]
-    #: The rest is `environment.software.Software`, and whether pip may supply what is missing.
+    #: The rest is `model.spec.Software`, and whether pip may supply what is missing.
     python: str | None
     required: list[str]
     advised: list[str]
@@ -214,7 +211,7 @@ class Spec(TypedDict):
     install: bool
 
 
-class About(TypedDict):
+class JoinRequest(TypedDict):
     """What a node says of itself in `amldask_join`."""
 
     session: str
@@ -223,8 +220,8 @@ class About(TypedDict):
     scheduler_id: str | None
     #: The fields of a `Layout`.
     layout: tuple[int, int, int]
-    #: The node's timeout: seconds of the scheduler's silence after which it has ended itself.
-    patience: float | None
+    #: Seconds of the scheduler's silence after which the node has ended itself.
+    death_timeout: float | None
     resources: dict[str, float]
     warning: str
     uptime: float
@@ -252,7 +249,7 @@ class Origin(TypedDict):
     sharing: Sharing
 
 
-class Use(TypedDict, total=False):
+class TimeUsed(TypedDict, total=False):
     """What the first node of a standalone job adds to its `Exit`."""
 
     #: Since it booted, and the part of them in which the job's threads had tasks.
@@ -260,7 +257,7 @@ class Use(TypedDict, total=False):
     busy: float
 
 
-class Exit(Use):
+class Exit(TimeUsed):
     """Why a node ended. `scheduler` means that it said so, or could not be reached, or was another one."""
 
     format: Literal[1]

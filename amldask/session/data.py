@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from amldask.backends import Backend, open_backend
 from amldask.concurrency import in_thread
 from amldask.errors import AmlDaskError
+from amldask.node.dask_internals import run_on_scheduler
 from amldask.session import RUN_VARIABLE, places
 from amldask.session.lookup import Lookup
 from amldask.session.places import Root
@@ -42,15 +43,15 @@ class Pools:
     credential: str
     settings: Mapping[str, Mapping[str, Any]]
 
-    def mapped(self) -> Iterator[Place]:
+    def mapped(self) -> Iterator[MappedPlace]:
         for pool, values in self.settings.items():
             for key in PLACE_KEYS:
                 for place, source in (values.get(key) or {}).items():
-                    yield Place(places.tidy(place), source, pool, key == "outputs")
+                    yield MappedPlace(places.tidy(place), source, pool, key == "outputs")
 
 
 @dataclass(frozen=True)
-class Place:
+class MappedPlace:
     name: str
     source: str
     pool: str
@@ -85,7 +86,7 @@ def _find(text: str, candidates: Iterator[Pools]) -> Root:
     raise places.unknown(text, known)
 
 
-def _agreed(text: str, matches: list[Place]) -> Place:
+def _agreed(text: str, matches: list[MappedPlace]) -> MappedPlace:
     by_source = {place.source.rstrip("/") + text.removeprefix(place.name): place for place in matches}
     if len(by_source) > 1:
         meanings = " and ".join(f"{source} in pool {place.pool}" for source, place in by_source.items())
@@ -169,10 +170,11 @@ async def _ask(worker: Any, text: str) -> Root | str | None:
     from distributed.core import rpc
 
     session = json.loads(os.environ[places.SPEC_VARIABLE])["session"]
-    async with rpc(worker.scheduler.address, connection_args=worker.connection_args) as scheduler:
-        request = scheduler.run_function(function=pickle.dumps(_answer), args=pickle.dumps((session, text)))
-        reply = await asyncio.wait_for(request, SCHEDULER_TIMEOUT)
-    return pickle.loads(reply["result"]) if reply["status"] == "OK" else None
+    async with rpc(
+        worker.scheduler.address, connection_args=worker.security.get_connection_args("worker")
+    ) as scheduler:
+        request = run_on_scheduler(scheduler, pickle.dumps(_answer), pickle.dumps((session, text)))
+        return pickle.loads(await asyncio.wait_for(request, SCHEDULER_TIMEOUT))
 
 
 async def _answer(session: str, text: str) -> bytes:
