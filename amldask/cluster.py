@@ -349,11 +349,13 @@ class AMLCluster(Cluster):
         if (session := self._look()) is None:
             return f"{start}, {'not answering' if self.status == Status.running else self.status.name})"
         parts = []
-        for pool in [pool for pool in session.pools.values() if pool.spec or session.active(pool.name)]:
+        for pool in [
+            pool for pool in session.pools.values() if pool.wanted.spec or session.active(pool.name)
+        ]:
             size = wait.size_of(session, session.active(pool.name))
             bounds = (
                 ", adapting from {} to {} nodes".format(*pool.target)
-                if pool.adaptive and not pool.ended
+                if pool.wanted.adaptive and not pool.ended
                 else ""
             )
             parts.append(f"{pool.name}: {shape(size.nodes, pool.layout)}, {size.workers:,} joined{bounds}")

@@ -64,17 +64,12 @@ def raise_limits() -> None:
     dask.config.set({key: max(int(dask.config.get(key)), BACKLOG)})
 
 
-async def every(seconds: float, action: Callable[[], None]) -> None:
-    """Each action has a task of its own, so an error in one, even every time, holds up no other."""
-    last_error = ""
+async def every(seconds: float, action: Callable[[], object], scheduler: SessionScheduler, name: str) -> None:
     while True:
         await asyncio.sleep(seconds)
-        try:
-            action()
-        except Exception as error:
-            if repr(error) != last_error:
-                log.exception("The check %s failed, and will be tried again.", action.__name__)
-            last_error = repr(error)
+        with scheduler.checking(name):
+            if asyncio.iscoroutine(result := action()):
+                await result
 
 
 async def serve(name: str) -> None:
@@ -112,12 +107,14 @@ async def serve(name: str) -> None:
     gc.freeze()  # So that the collector never again walks the imported modules.
     gc.enable()
     log.info("Session %s is up. Limits: %s", name, state.limits)
-    limits = (api.limits.lifetime, api.limits.budget, api.limits.idle, api.sleep.check, api.sleep.wake)
-    checks = (*limits, api.hung.check, api.nodes.check_workerless, api.stalls.check, state.tidy)
-    chores = [scheduler.spawn(every(0.5, check)) for check in checks]
-    chores.append(scheduler.spawn(every(INTERVAL, meter.measure)))
-    chores += [scheduler.spawn(every(1, api.step)), scheduler.spawn(api.reconciler.follow())]
-    scheduler.spawn(every(60, lambda: trim_log(files.session_folder(name) / process.LOG)))
+    periodic: dict[str, tuple[float, Callable[[], object]]] = {
+        "checking": (0.5, api.check),
+        "deciding": (1.0, api.step),
+        "following jobs": (0.1, api.reconciler.follow),
+        "measuring the load": (INTERVAL, meter.measure),
+        "trimming its log": (60.0, lambda: trim_log(files.session_folder(name) / process.LOG)),
+    }
+    chores = [scheduler.spawn(every(*timing, scheduler, what)) for what, timing in periodic.items()]
     while not stopping.is_set() and scheduler.status.name == "running":
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(stopping.wait(), 0.25)

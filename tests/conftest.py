@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from tests import guard
 from tests.forked import ForkedCli, Zygote, forking_schedulers
 from tests.standin import StandIn
-from tests.support import FOREIGN, Cli, own_processes
+from tests.support import FOREIGN, Cli, commit, own_processes
 
 ISOLATED = guard.install()
 
@@ -44,6 +44,8 @@ SLOW = (
 )
 
 
+#: The tests whose seeds come from the commit.
+SEEDED = ("test_the_same_answer_as_in_one_process", "test_after_any_sequence")
 #: Tests that start no cluster are in these files, and use none of the fixtures that run commands.
 QUICK = (
     "binding",
@@ -52,6 +54,7 @@ QUICK = (
     "guard",
     "package",
     "policy",
+    "pools",
     "remember",
     "render",
     "settings",
@@ -70,6 +73,14 @@ def pytest_configure(config):
         "markers", "slow: further seeds or cases, which scripts/test leaves out by default"
     )
     config.addinivalue_line("markers", "shared_folder: the stand-in's nodes see this test's tmp_path")
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = [report for kind in ("passed", "failed") for report in terminalreporter.stats.get(kind, ())]
+    seeded = sorted(report.nodeid for report in reports if any(name in report.nodeid for name in SEEDED))
+    if seeded:
+        terminalreporter.write_line(f"Seeds, from TEST_COMMIT={commit()}:")
+        terminalreporter.write_line("\n".join(seeded))
 
 
 @pytest.hookimpl(tryfirst=True)

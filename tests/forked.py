@@ -211,6 +211,7 @@ def warm_up():
 
     from amldask.backends.azure.backend import AzureBackend
     from amldask.jobs import render
+    from amldask.model.session import SchedulerRecord
     from amldask.session import builder
     from amldask.settings import load_settings, resolve_workspace
 
@@ -221,7 +222,12 @@ def warm_up():
         os.chdir(folder)
         backend = AzureBackend(resolve_workspace(settings := load_settings()))
         backend.compute("cpu"), backend.this_instance()
-        job = builder.describe(settings, "s", "tcp://127.0.0.1:1", False)
+        job = builder.build(
+            settings,
+            "s",
+            SchedulerRecord(address="tcp://127.0.0.1:1", tls="storage"),
+            builder.Machines(gpu=False),
+        )
         job = replace(job, private_file=backend.store_private_file("private/job.zip", b""))
         backend.submit("job", render.render_job(job)), backend.delete_private_files(["private/"], [])
         backend.find(dask_session="s"), backend.cancel("job")

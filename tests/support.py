@@ -4,12 +4,14 @@ import base64
 import io
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
 import textwrap
 import time
 import zipfile
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -184,3 +186,15 @@ def submit_file(azure, text, name):
     job = load_job(write(f"{name}.yaml", text), params_override=[{"name": name}])
     Access(Workspace(SUBSCRIPTION, GROUP, WORKSPACE)).ml.jobs.create_or_update(job)
     return azure.jobs[name]
+
+
+@cache
+def commit():
+    """TEST_COMMIT gives the seeds that another commit had."""
+    head = subprocess.run(["git", "-C", ROOT, "rev-parse", "HEAD"], capture_output=True, text=True)
+    return os.environ.get("TEST_COMMIT") or head.stdout.strip()
+
+
+def seeds_of_commit(seeds, number):
+    """Each commit runs others of the slow seeds, so that over time CI runs them all."""
+    return sorted(random.Random(commit()).sample(seeds, number))

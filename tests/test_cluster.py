@@ -39,8 +39,8 @@ def test_a_cluster_scales_computes_and_ends_what_it_made(azure, task):
         with pytest.raises(AmlDaskError, match="ends only whole jobs"):
             cluster.scale(nodes=1)
         cluster.scale(0)
-        with pytest.raises(AmlDaskError, match="no other worker can take"):
-            cluster.scale(0, pool="big")
+        cluster.scale(0, pool="big")
+        assert not client.nthreads()
         assert client.gather(futures) == list(range(20))
         logs = cluster.get_logs()
         assert "is up" in logs["Scheduler"] and "stopped" in logs[f"{next(iter(azure.jobs))}:1"]

@@ -18,6 +18,7 @@ import pytest
 from distributed import Client, Nanny, Scheduler, SchedulerPlugin, Worker, WorkerPlugin, get_worker, wait
 from distributed.active_memory_manager import RetireWorker
 from distributed.comm import connect
+from distributed.comm.tcp import TLSListener
 from distributed.deploy import Cluster
 from distributed.scheduler import WorkerStatusPlugin
 from distributed.shuffle._core import SchedulerShuffleState, ShuffleRunSpec
@@ -27,6 +28,7 @@ from amldask import AMLCluster, client_internals
 from amldask.node import dask_internals as on_nodes
 from amldask.node import evaluation
 from amldask.scheduler import dask_internals
+from amldask.scheduler.dask_internals import HookedScheduler, RawListener
 from amldask.scheduler.server import SessionScheduler
 from amldask.session.client import SessionClient
 from tests.support import ROOT, free_port, plain_scheduler
@@ -52,14 +54,16 @@ def test_an_overridden_method_takes_what_dask_passes(name):
 
 
 def test_the_overridden_methods_are_all_still_dasks():
-    own = {"spawn", "warn", "end_jobs", "drop_workers", "has_outlived", "start_early_workers", "joined"}
+    own = {"end_jobs", "drop_workers", "start_early_workers", "joined", "check_graph", "refusal"}
     assert {n for n in vars(SessionScheduler) if n[0] != "_" and not hasattr(Scheduler, n)} == own
 
 
 @pytest.mark.parametrize(
     ("ours", "dasks", "own"),
     [
-        (SessionScheduler, Scheduler, {"_ask_nanny", "_is_early"}),
+        (SessionScheduler, Scheduler, {"_is_early"}),
+        (HookedScheduler, Scheduler, set()),
+        (RawListener, TLSListener, set()),
         (
             SessionClient,
             Client,

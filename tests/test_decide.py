@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from amldask.model import policy
-from amldask.model.decide import decide
+from amldask.model.decide import Allowance, decide
 from amldask.model.job import MOVES, Job, State, merged
-from amldask.model.pool import Pool, Target
+from amldask.model.pool import Pool, Target, Wanted
 
 JOB = st.integers(0, 20)
 
@@ -36,13 +36,17 @@ class OnePool(RuleBasedStateMachine):
 
     def end(self, job, reason):
         job.end(reason, "why", self.now)
-        self.pool.follow_end(job, sum(j.nodes for j in self.active() if j.state is not State.DRAINING))
-        if not self.pool.adaptive and (reason == "user" or not job.replaceable or not self.pool.replace):
+        self.pool = self.pool.after_end(
+            job, sum(j.nodes for j in self.active() if j.state is not State.DRAINING)
+        )
+        if not self.pool.wanted.adaptive and (
+            reason == "user" or not job.replaceable or not self.pool.wanted.replace
+        ):
             self.never_replaced.add(job.name)
 
     def decision(self, jobs):
         nodes = tuple(
-            policy.Node(
+            policy.NodeView(
                 job.name, self.now - job.submitted, bool(job.joined), job.state is State.DRAINING, 0, 1e4
             )
             for job in self.active()
@@ -51,7 +55,7 @@ class OnePool(RuleBasedStateMachine):
         work = (policy.Work(self.ready, 0, 0, 60.0, 0),) if self.ready else ()
         room = None if self.ceiling is None else self.ceiling - self.nodes()
         load = policy.PoolView(0, 0, 1, 0, nodes, work)
-        return decide(self.pool, jobs, self.now, load=load, room=room, refusal=self.refusal)
+        return decide(self.pool, jobs, self.now, Allowance(self.refusal, room), load)
 
     def act(self, decision):
         for nodes, lineage in decision.submit:
@@ -73,9 +77,15 @@ class OnePool(RuleBasedStateMachine):
     @rule(low=st.integers(0, 4), more=st.integers(0, 3), flags=st.tuples(*[st.booleans()] * 4))
     def ask(self, low, more, flags):
         adaptive, one_node_jobs, replace, lifetime = flags
-        self.pool = Pool(name="cpu", target=Target(low, low + more * adaptive), adaptive=adaptive)
-        self.pool.one_node_jobs, self.pool.replace = adaptive or one_node_jobs, replace
-        self.pool.deadline, self.allowed = self.now + 3600 if lifetime else None, self.pool.target.maximum
+        wanted = Wanted(
+            target=Target(low, low + more * adaptive),
+            adaptive=adaptive,
+            one_node_jobs=adaptive or one_node_jobs,
+            replace=replace,
+            deadline=self.now + 3600 if lifetime else None,
+        )
+        self.pool = self.pool.renewed("cpu", wanted, is_live=False)
+        self.allowed = self.pool.target.maximum
         self.bought_since_a_join, self.never_replaced = 0, set()
         self.act(self.decision(self.active()))
 
@@ -83,19 +93,20 @@ class OnePool(RuleBasedStateMachine):
     def step(self):
         self.act(self.decision(self.jobs))
         again = self.decision(self.jobs)
-        assert not again.submit or self.pool.adaptive, "the same loss was replaced twice"
+        assert not again.submit or self.pool.wanted.adaptive, "the same loss was replaced twice"
 
     @rule(nodes=st.integers(1, 2))
     def someone_adds_a_job(self, nodes):
         self.jobs.append(Job(pool="cpu", nodes=nodes, submitted=self.now))
-        self.pool.add(nodes)
-        self.allowed += 0 if self.pool.adaptive else nodes
+        self.pool = self.pool.grown(nodes)
+        self.allowed += 0 if self.pool.wanted.adaptive else nodes
 
     @rule(index=JOB)
     def a_job_joins(self, index):
         if job := self.pick(index, State.REQUESTED, State.LOST):
             job.move(State.STARTING), job.move(State.RUNNING)
-            job.joined, self.pool.crashes, self.bought_since_a_join = job.joined or self.now, 0, 0
+            job.joined, self.bought_since_a_join = job.joined or self.now, 0
+            self.pool = self.pool.after_join(job)
 
     @rule(index=JOB)
     def a_job_is_lost(self, index):
@@ -126,13 +137,13 @@ class OnePool(RuleBasedStateMachine):
     @precondition(lambda self: self.jobs)
     @rule()
     def a_limit_ends_it(self):
-        self.pool.end("No task ran.")
+        self.pool = self.pool.finished("No task ran.")
         for job in self.active():
             self.end(job, "idle")
 
     @invariant()
     def no_lineage_has_two_jobs(self):
-        lineages = [job.lineage for job in self.active() if not self.pool.adaptive and job.replaces]
+        lineages = [job.lineage for job in self.active() if not self.pool.wanted.adaptive and job.replaces]
         originals = {job.name for job in self.active()}
         assert not originals & set(lineages)
 
@@ -143,7 +154,7 @@ class OnePool(RuleBasedStateMachine):
         trying_one = self.pool.crashes and self.active()
         if self.nodes() < low:
             assert decision.submit or decision.obstacle or trying_one or decision.reason
-        if staying > high and not self.pool.adaptive:
+        if staying > high and not self.pool.wanted.adaptive:
             left = staying - sum(job.nodes for job in self.jobs if job.name in decision.drain)
             assert left == high or decision.obstacle
 

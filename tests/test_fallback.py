@@ -99,7 +99,9 @@ def test_a_compute_that_gives_no_node_or_keeps_evicting_is_left_for_the_fallback
         assert [job.cluster for job in azure.jobs.values()][len(taken) :] == ["cpu", "big", "cpu"]
 
         client.run_on_scheduler(
-            lambda dask_scheduler: setattr(dask_scheduler.session.pools["cpu"], "losses", 8)
+            lambda dask_scheduler: dask_scheduler.pools.replace(
+                dask_scheduler.pools.current("cpu").changed(losses=8)
+            )
         )
         for number in (len(azure.jobs), len(azure.jobs) + 1):
             azure.live_jobs()[-1].evict()

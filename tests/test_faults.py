@@ -10,9 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import kill, own_processes, until, write
+from tests.support import kill, own_processes, seeds_of_commit, until, write
 
 SHARDS, SEQUENCES, REAL_SEQUENCES = 8, 25, 3
+(TODAYS,) = seeds_of_commit(range(SHARDS), 1)
+SEEDS = [pytest.param(seed, marks=() if seed == TODAYS else pytest.mark.slow) for seed in range(SHARDS)]
 POOLS = ("cpu", "big")
 REQUESTS = [
     ("PUT", "/jobs/"),
@@ -145,7 +147,7 @@ class Model:
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, SHARDS))])
+@pytest.mark.parametrize("seed", SEEDS)
 def test_after_any_sequence_down_leaves_no_live_job_or_names_it(azure, task, seed):
     azure.run_jobs, azure.cancel_delay, task.poll_interval = False, 0, 0.03
     labels = {"dask_session": "bystander", "dask_owner": "someone", "dask_role": "worker"}

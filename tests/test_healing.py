@@ -160,24 +160,6 @@ def test_no_replacement_passes_a_ceiling_that_was_lowered(azure, task):
     running(task, 2)
 
 
-@pytest.mark.parametrize("broken", ["budget", "lifetime"])
-def test_an_error_in_one_limit_disables_no_other(task, broken):
-    task("pool-up", "--nworkers", 1, "--budget", "9node-hours", "--lifetime", "1h")
-
-    def corrupt(dask_scheduler):
-        if broken == "budget":
-            dask_scheduler.session.limits.budget = ("no budget",)
-        else:
-            dask_scheduler.handlers["amldask_snapshot"].__self__.limits._expiring = None
-        dask_scheduler.session.limits.idle_timeout = 2
-
-    with connect() as client:
-        client.run_on_scheduler(corrupt)
-        until(lambda: not client.nthreads())
-        assert "No task ran for 2s" in warnings_sent(client)
-    assert f"The check {broken} failed" in task("logs").stdout
-
-
 def test_a_failed_command_leaves_a_pool_that_was_waking_to_wake(azure, task):
     task("pool-up", "--nworkers", 1, "--sleep-after", 1)
     until(lambda: not azure.live_jobs())

@@ -96,11 +96,11 @@ def test_every_listener_is_private_and_in_range_even_after_a_restart(task):
 
 
 def test_ending_a_pool_moves_its_data_or_stops_with_the_reason(task):
-    task("pool-up", "--pool", "a", "--nworkers", 2)
+    task("pool-up", "--pool", "a", "--nworkers", 2, "--keep-limit", "off")
     with connect() as client:
         futures = client.scatter(list(range(20)))
         refused = task("down", "--pool", "a", code=1).stderr
-        assert "no other worker can take its 20 results" in refused
+        assert "no other worker can take 20 results" in refused and "--keep-limit is off" in refused
         assert client.submit(sum, futures).result() == 190
 
         task("pool-up", "--pool", "b", "--nworkers", 1)

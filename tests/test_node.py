@@ -9,7 +9,6 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import psutil
 import pytest
@@ -18,16 +17,18 @@ from distributed import Client
 
 from amldask.control import tls
 from amldask.jobs.render import render_job
+from amldask.model.session import SchedulerRecord
 from amldask.node.messages import EXIT_MARK
-from amldask.session.builder import describe
+from amldask.session.builder import Machines, build
 from amldask.settings import load_settings
 from tests.support import BREAKS_SET_UP, free_port, plain_scheduler
 
 
 def boot(address, deadline=None, **given):
     """Runs a rendered job's command, as a node does."""
-    spec = describe(load_settings(nworkers=1, tls="off", **given), "s", address, gpu=False)
-    job = yaml.safe_load(render_job(replace(spec, deadline=deadline)))
+    settings = load_settings(nworkers=1, tls="off", **given)
+    spec = build(settings, "s", SchedulerRecord(address=address), Machines(gpu=False), deadline=deadline)
+    job = yaml.safe_load(render_job(spec))
     variables = os.environ | job["environment_variables"] | {"AMLDASK_NODE_PYTHON": sys.executable}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     return subprocess.Popen(["sh", "-c", job["command"]], env=variables, text=True, **pipes)

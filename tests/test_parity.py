@@ -16,11 +16,11 @@ import pytest
 
 from amldask.control.client import SchedulerClient
 from tests.parity.harness import MARK, UNLOADED_EDIT
-from tests.support import session_status, until, write
+from tests.support import seeds_of_commit, session_status, until, write
 
 FOLDER = Path(__file__).with_name("parity")
 PROGRAMS = sorted(FOLDER.glob("programs/*.py"))
-USUAL_SEEDS = (10, 19, 89)
+USUAL_SEEDS = seeds_of_commit(range(200), 3)
 SEEDS = range(int(os.environ["PARITY_SEEDS"])) if "PARITY_SEEDS" in os.environ else USUAL_SEEDS
 #: The only errors that may stand for an answer, each with the disturbance or the place that excuses it.
 EXCUSED = {
@@ -55,7 +55,7 @@ class Disturbances:
 
     def sleep(self, files):
         self.task("scheduler-up", "--sleep-after", 1)
-        until(lambda: all(pool.asleep for pool in self.scheduler.snapshot().pools.values()))
+        until(lambda: all(pool.phase == "asleep" for pool in self.scheduler.snapshot().pools.values()))
         self.task("scheduler-up", "--sleep-after", "off")
 
     def evict(self, files):

@@ -8,8 +8,8 @@ import pytest
 
 from amldask.model.policy import (
     CRASH_LIMIT,
-    Decision,
-    Node,
+    Adjustment,
+    NodeView,
     PoolView,
     Work,
     decide,
@@ -35,15 +35,15 @@ def tasks(ready=0, running=0, seconds=None, waiting=0, longest=0.0):
 
 
 def busy(job="busy"):
-    return Node(job, age=400, joined=True, busy=4)
+    return NodeView(job, age=400, joined=True, busy=4)
 
 
 def idle(job, seconds=3600, **changes):
-    return Node(job, age=400 + seconds, joined=True, idle_for=seconds, **changes)
+    return NodeView(job, age=400 + seconds, joined=True, idle_for=seconds, **changes)
 
 
 def queued(job, age=1):
-    return Node(job, age=age, joined=False)
+    return NodeView(job, age=age, joined=False)
 
 
 def acts(decision):
@@ -54,7 +54,7 @@ HOURS_OF_WORK = tasks(ready=300, running=4, seconds=30)
 
 
 def test_an_empty_pool_buys_its_minimum_and_nothing_else():
-    assert decide(view()) == Decision()
+    assert decide(view()) == Adjustment()
     assert decide(view(minimum=3)).buy == 3
 
 
@@ -139,7 +139,7 @@ def test_the_last_node_waits_longest():
 
 
 def test_a_trickle_that_touches_every_node_does_not_keep_them_all():
-    touched = [Node(job, age=3600, joined=True, idle_for=1) for job in "abcd"]
+    touched = [NodeView(job, age=3600, joined=True, idle_for=1) for job in "abcd"]
     assert not acts(decide(view(*touched, load=12.0)))
     assert len(decide(view(*touched, load=1.0)).drain) == 3
 
@@ -253,7 +253,7 @@ class World:
 
     def view(self):
         nodes = [
-            Node(
+            NodeView(
                 job.name,
                 self.now - job.submitted,
                 job.joined,

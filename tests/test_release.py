@@ -1,19 +1,14 @@
-"""A session that the release started is watched, used, grown and ended, and its names all stay."""
+"""The names that releases have had all stay. `SURFACE` prints those of a checkout."""
 
 import json
-import os
 import subprocess
 import sys
 
-import pytest
-
-from tests.needs import need
 from tests.support import (
     ROOT,
     write,
 )
 
-RELEASE = "cd06094"
 SURFACE = """
     import inspect, json, amldask
     from amldask.cli.tasks import namespace
@@ -33,36 +28,7 @@ SURFACE = """
 """
 
 
-@pytest.fixture(scope="session")
-def checkout(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(
-        ["git", "-C", ROOT, "archive", RELEASE, "amldask", "templates"], capture_output=True
-    )
-    need(archive.returncode == 0, f"this checkout lacks the commit {RELEASE}")
-    subprocess.run(["tar", "x", "-C", folder], input=archive.stdout, check=True)
-    return folder
-
-
-@pytest.fixture
-def release(checkout):
-    def python(*words):
-        paths = os.pathsep.join([str(checkout), os.environ["PYTHONPATH"]])
-        command = [sys.executable, *map(str, words)]
-        return subprocess.check_output(command, env=os.environ | {"PYTHONPATH": paths}, text=True)
-
-    return python
-
-
-def keys(value, path=""):
-    if isinstance(value, dict):
-        return {
-            found for key, item in value.items() for found in {f"{path}.{key}", *keys(item, f"{path}.{key}")}
-        }
-    return {found for item in value for found in keys(item, path)} if isinstance(value, list) else set()
-
-
-def test_every_released_task_flag_setting_and_argument_stays(release):
-    script = write("surface.py", SURFACE)
-    now = json.loads(subprocess.check_output([sys.executable, script]))
-    assert set(json.loads(release(script))) - set(now) == set()
+def test_every_released_task_flag_setting_and_argument_stays():
+    released = (ROOT / "tests/samples/released-names.txt").read_text().splitlines()
+    now = json.loads(subprocess.check_output([sys.executable, write("surface.py", SURFACE)]))
+    assert set(released) - set(now) == set()

@@ -304,7 +304,7 @@ def test_each_setting_reaches_the_job_or_the_scheduler(azure, task, monkeypatch,
     assert (limits["sleep_after"], limits["keep_limit"]) == (900, 16e9) and limits[
         "keep_directory"
     ] == os.path.abspath("kept")
-    assert record.read("distinct").pools["big"].fallback[::2] == ("cpu", 1020)
+    assert record.read("distinct").pools["big"].wanted.fallback[::2] == ("cpu", 1020)
     assert (limits["idle_timeout"], limits["held_timeout"], limits["budget"][0]) == (660, 720, 13)
     assert "ceiling of 9h" in task("render", "--session", "distinct", "--lifetime", "10h", code=1).stderr
 

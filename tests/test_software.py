@@ -18,7 +18,8 @@ from azure.ai.ml import load_job
 from amldask import AmlDaskError, connect
 from amldask.jobs.private import LAUNCHER_MODULES, STANDALONE_MODULES
 from amldask.jobs.render import render_job
-from amldask.session.builder import describe
+from amldask.model.session import SchedulerRecord
+from amldask.session.builder import Machines, build, choose_stack
 from amldask.settings import load_settings
 from amldask.settings.dask_config import shared_dask_config
 from amldask.software.image import image
@@ -33,8 +34,10 @@ VERSIONS = {"pandas": "2.2.3", "distributed": "2026.1.0", "dask": "2026.1.0", "l
 
 def environment(versions=VERSIONS, **given):
     """The environment of the job, as the SDK reads it, for a scheduler on Python 3.12."""
-    job = describe(
-        load_settings(**given), "s", "tcp://10.0.1.4:8786", gpu=False, python="3.12", versions=versions
+    settings = load_settings(**given)
+    scheduler = SchedulerRecord(address="tcp://10.0.1.4:8786", tls=settings.tls)
+    job = build(
+        settings, "s", scheduler, Machines(gpu=False), choose_stack(settings, False, "3.12", versions)
     )
     return load_job(io.StringIO(render_job(job))).environment
 

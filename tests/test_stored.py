@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 import sys
 from functools import partial
 from pathlib import Path
@@ -10,9 +11,10 @@ import pytest
 
 from amldask import AmlDaskError, DaskManager
 from amldask.manager import checkpoint, identity
-from amldask.store import files, record, usage
+from amldask.model.spec import SPEC_FORMAT, load_spec
+from amldask.store import files, record, timeline, usage
 from tests.standin.server import GROUP, SUBSCRIPTION, WORKSPACE
-from tests.support import exported, private_file, session_status, write
+from tests.support import ROOT, exported, private_file, session_status, write
 
 RECORD_1 = {
     "format": 1,
@@ -119,9 +121,10 @@ def test_a_record_of_format_1_opens_whole_and_keeps_keys_that_are_not_known():
     path = write(Path(files.session_folder("old"), "record.json"), json.dumps(stored))
     record.edit("old", lambda unchanged: None)
     written = json.loads(path.read_text())
-    assert written.pop("jobs")["job-1"].items() >= stored.pop("jobs")["job-1"].items()
+    job = {key: value for key, value in stored.pop("jobs")["job-1"].items() if key != "final"}
+    assert written.pop("jobs")["job-1"].items() >= (job | {"state": "final"}).items()
     assert written.pop("scheduler").items() >= stored.pop("scheduler").items()
-    assert written.items() >= stored.items()
+    assert written.items() >= (stored | {"format": record.FORMAT}).items()
 
 
 def test_a_session_of_format_2_is_resumed_whole(azure, task):
@@ -135,6 +138,29 @@ def test_a_session_of_format_2_is_resumed_whole(azure, task):
     assert (job.count, exported(private_file(job))["A"], len(azure.secrets)) == (2, "1", 1)
     assert status["limits"] == {"idle_timeout": None, "held_timeout": 60, "budget": "100 node-hours"}
     assert status["node_hours"] == 2 and [each["name"] for each in status["history"]] == ["job-1", "job-2"]
+
+
+def test_what_a_sleeping_session_of_format_2_stored_opens_whole():
+    folder = shutil.copytree(ROOT / "tests/samples/session-of-format-2", files.session_folder("old"))
+    before = json.loads((folder / "record.json").read_text())["pools"]["cpu"]
+
+    record.edit("old", lambda unchanged: None)
+
+    stored = record.read("old")
+    pool = stored.pools["cpu"]
+    assert (stored.format, pool.phase, pool.slept) == (record.FORMAT, "asleep", before["slept"])
+    now = pool.model_dump(mode="json")
+    for key in before.keys() - {"asleep", "waking", "ended", "decision"}:
+        assert (now | now["wanted"])[key] == before[key], key
+    assert pool.job_spec.settings.env == {"A": "1"} and pool.job_spec.nodes == 1
+    (job,) = record.all_jobs(stored).values()
+    assert job.slept and job.node_hours > 0
+    assert timeline.read("old")[0].pools["cpu"].threads > 0
+
+
+def test_a_job_spec_of_a_later_release_is_refused():
+    with pytest.raises(AmlDaskError, match="A later amldask"):
+        load_spec({"format": SPEC_FORMAT + 1})
 
 
 def test_jobs_with_labels_of_format_1_are_found_and_ended(azure, task):

@@ -102,7 +102,7 @@ def test_a_pool_keeps_its_settings_until_down_clears_them(azure, task):
     (job,) = azure.live_jobs()
     variables = exported(private_file(job))
     assert (job.count, variables["A"], variables["B"]) == (2, "1", "2")
-    assert "pluggy>=1" in node_spec(job)["required"] and not record.read("s").pools["cpu"].replace
+    assert "pluggy>=1" in node_spec(job)["required"] and not record.read("s").pools["cpu"].wanted.replace
     assert "--pip: pluggy>=1" in again and "--nodes: 2" in again and "`amldask down --pool cpu`" in again
     refused = task("pool-up", "--pip", "iniconfig", code=1).stderr
     assert (

@@ -9,13 +9,12 @@ import argparse
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 from amldask.cli.command import spare_the_collector
 from amldask.cli.output import say, show
 from amldask.errors import AmlDaskError, require_linux
-from amldask.model.spec import JobSpec, new_session_name
+from amldask.model.spec import new_session_name
 from amldask.settings import load_settings, values
 
 #: Seconds for a scheduler that a script has only just put in the background.
@@ -99,9 +98,9 @@ def dask_up(argv: Sequence[str] | None = None) -> None:
     from amldask.session.scale import Scaling
     from amldask.software.image.image import DASK
 
-    def as_amlhpc(job: JobSpec) -> JobSpec:
+    def as_amlhpc(software: Software) -> Software:
         """It installs Dask at boot and nothing else, and takes whichever Python the image has."""
-        pins = [line for line in job.software.required if line.partition("==")[0] in DASK]
+        pins = [line for line in software.required if line.partition("==")[0] in DASK]
         if args.distributed_version:
             pins = [f"{name}=={args.distributed_version}" for name in DASK]
         elif args.verbose:
@@ -124,7 +123,7 @@ def dask_up(argv: Sequence[str] | None = None) -> None:
                 args.environment,
             )
             print(*(f"{label + ':':20}{value}" for label, value in zip(labels, shown, strict=True)), sep="\n")
-        return replace(job, software=Software(None, pins, [], []))
+        return Software(None, pins, [], [])
 
     with _failing_as_amlhpc():
         require_linux("dask-up")
@@ -140,7 +139,7 @@ def dask_up(argv: Sequence[str] | None = None) -> None:
         if values.is_bare_and_short(args.lifetime):  # Seconds, as in amlhpc.
             given["lifetime"] = f"{args.lifetime}s"
         settings = load_settings(**{**given, "nthreads": args.nthreads or "auto"}, install_at_boot=True)
-        scaling = Scaling(settings.model_copy(update={"at_least": None}), say, on_top=as_amlhpc)
+        scaling = Scaling(settings.model_copy(update={"at_least": None}), say, as_one_job=as_amlhpc)
         wait_until(SchedulerClient(str(settings.scheduler)).listening, SCHEDULER_TIMEOUT)
         scaling.open_session(Lookup(settings))
         print(scaling.added.submitted[0], args.session, args.pool, args.nodes, sep="\t")

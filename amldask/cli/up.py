@@ -71,7 +71,9 @@ def scheduler_up(settings: Settings, foreground: bool, json: bool) -> None:
         start.become_scheduler(lookup, None, say, announce)
     with start.opened(lookup, say) as session:
         start.send_code(session, settings, bundles, say)
-    if session.launched and (stored := [pool.name for pool in session.pools.values() if pool.settings]):
+    if session.launched and (
+        stored := [pool.name for pool in session.pools.values() if pool.wanted.settings]
+    ):
         again = f"amldask pool-up --session {session.name} --pool NAME"
         say(f"It buys nothing until `{again}` brings a pool back as it was: {', '.join(stored)}.")
     announce(session)
@@ -208,7 +210,7 @@ def run(settings: Settings, script: str, timeout: str | None, detach: bool, json
             running.detach(plan, scaling, lookup, say)
         else:
             progress = progress_line(f"Pool {settings.pool}: ")
-            running.see_through(plan, lookup, say, progress, scaling, sys.stderr if json else None)
+            running.carry_out(plan, lookup, say, progress, scaling, sys.stderr if json else None)
     except AmlDaskError as error:
         raise Failure(str(error), result(), lookup.workspace, plan.exit_code or 1) from None
     if plan.exit_code:

@@ -25,6 +25,7 @@ from amldask.model.protocol import (
     Reply,
     Snapshot,
 )
+from amldask.model.wishes import Wish
 from amldask.node.messages import NO_KEY
 
 #: Seconds for an answer that takes a healthy scheduler no time.
@@ -172,6 +173,10 @@ class SchedulerClient:
         if self.about(seconds) is None:
             return Reply()
         return Reply.model_validate_json(self.ask("amldask_change", seconds, change=change.model_dump_json()))
+
+    def wish(self, wish: Wish, seconds: float = TIMEOUT) -> Reply:
+        """Only for the session's own scheduler."""
+        return Reply.model_validate_json(self.ask("amldask_wish", seconds, wish=wish.model_dump_json()))
 
     def drain(self, drain: Drain) -> Reply:
         longer = None if drain.timeout is None else drain.timeout + 5

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from amldask.control.ports import blocked_flow
 from amldask.errors import SchedulerError
 from amldask.model.protocol import Drain, Reply, Snapshot, Workers
 from amldask.node.messages import Origin
 
-if TYPE_CHECKING:
-    from amldask.control.client import SchedulerClient
+
+class Asker(Protocol):
+    def ask(self, operation: str, seconds: float | None = ..., /, **arguments: Any) -> Any:
+        """The scheduler's reply from the handler of that name."""
 
 
-def snapshot(client: SchedulerClient, seconds: float) -> Snapshot:
+def snapshot(client: Asker, seconds: float) -> Snapshot:
     every = client.ask("identity", seconds, n_workers=-1)["workers"]
     origins: dict[str, list[Origin]] = {}
     for origin in filter(None, (worker.get("amldask") for worker in every.values())):
@@ -32,7 +34,7 @@ def snapshot(client: SchedulerClient, seconds: float) -> Snapshot:
     return Snapshot(workers=workers, worker_count=len(every), starved=starved)
 
 
-def unreachable(client: SchedulerClient, jobs: Collection[str]) -> str | None:
+def unreachable(client: Asker, jobs: Collection[str]) -> str | None:
     workers = _workers(client, jobs)
     for batch in filter(None, (workers[:1], workers[1:])):
         try:
@@ -46,7 +48,7 @@ def unreachable(client: SchedulerClient, jobs: Collection[str]) -> str | None:
     return None
 
 
-def drain(client: SchedulerClient, request: Drain, seconds: float | None) -> Reply:
+def drain(client: Asker, request: Drain, seconds: float | None) -> Reply:
     import cloudpickle
 
     def resume(dask_worker: Any) -> None:
@@ -57,11 +59,11 @@ def drain(client: SchedulerClient, request: Drain, seconds: float | None) -> Rep
         moved = client.ask("retire_workers", seconds, workers=workers, remove=False)
         if len(moved) < len(workers) and not request.force:
             client.ask("broadcast", msg={"op": "run", "function": cloudpickle.dumps(resume)}, workers=workers)
-            return Reply(code="refused", message="no other worker can take the data")
+            return Reply(refusal="no other worker can take the data")
         client.ask("retire_workers", seconds, workers=workers, close_workers=True)
     return Reply()
 
 
-def _workers(client: SchedulerClient, jobs: Collection[str]) -> list[str]:
+def _workers(client: Asker, jobs: Collection[str]) -> list[str]:
     every = client.ask("identity", n_workers=-1)["workers"]
     return [address for address, worker in every.items() if worker.get("amldask", {}).get("job") in jobs]

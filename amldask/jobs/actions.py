@@ -1,42 +1,49 @@
-"""Submits, reads and ends jobs, so that a fault leaves no duplicate, no lost job and no false "done"."""
+"""Submits and ends jobs, so that a fault leaves no duplicate, no lost job and no false "done"."""
 
 from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from amldask.backends.base import Backend
 from amldask.concurrency import in_parallel
 from amldask.errors import AmlDaskError, BackendError
-from amldask.jobs import private
-from amldask.model.decide import Decision
+from amldask.jobs import poller, private
 from amldask.model.job import ABSENT, ENDING_STATUSES, FINAL_STATUSES, Job
 from amldask.model.pool import Pool
-from amldask.model.spec import JobSpec, with_deadline
-from amldask.node.messages import Project
+from amldask.model.spec import JobSpec
 
 log = logging.getLogger(__name__)
 
-#: Up to this many jobs are read one by one; for more, one listing is cheaper.
-FEW = 8
 #: Seconds for which `end` goes on asking an Azure that does not answer.
 SILENCE = 20.0
 
 
-def new_jobs(pool: Pool, spec: JobSpec, decision: Decision) -> list[Job]:
-    """What a decision buys, named but not submitted."""
-    if decision.reason:
-        log.debug("Pool %s: %s", pool.name, decision.reason)
-    place = Job(session=spec.session, owner=spec.settings.owner, pool=pool.name, replaceable=True)
-    place.scheduler, place.scheduler_id = spec.scheduler, spec.scheduler_id
-    place.deadline, (place.compute, place.price) = pool.deadline, pool.source
-    place.private = spec.private
-    place.mounts_project = bool(spec.project_mount)
-    common = place.model_dump(exclude={"name", "nodes", "replaces"})
-    return [Job(nodes=nodes, replaces=lineage, **common) for nodes, lineage in decision.submit]
+def new_jobs(pool: Pool, spec: JobSpec, shapes: Iterable[tuple[int, str | None]], now: float) -> list[Job]:
+    """Named but not submitted. A shape is a job's nodes, and the lineage that it stands in for."""
+    compute, price = pool.source
+    return [
+        Job(
+            session=spec.session,
+            owner=spec.settings.owner,
+            pool=pool.name,
+            nodes=nodes,
+            scheduler=spec.scheduler,
+            scheduler_id=spec.scheduler_id,
+            private=spec.private,
+            submitted=now,
+            deadline=pool.deadline,
+            replaceable=True,
+            replaces=lineage,
+            mounts_project=bool(spec.project_mount),
+            compute=compute,
+            price=price,
+        )
+        for nodes, lineage in shapes
+    ]
 
 
 def submit(backend: Backend, spec: JobSpec, jobs: Sequence[Job], key: str | None) -> dict[str, AmlDaskError]:
@@ -44,8 +51,8 @@ def submit(backend: Backend, spec: JobSpec, jobs: Sequence[Job], key: str | None
     try:
         if jobs and spec.private:
             content = private.content(spec, key)
-            spec = replace(
-                spec, private_file=backend.store_private_file(private.name(spec, content), content)
+            spec = spec.with_uploads(
+                private_file=backend.store_private_file(private.name(spec, content), content)
             )
     except BackendError as error:
         for job in jobs:
@@ -55,9 +62,8 @@ def submit(backend: Backend, spec: JobSpec, jobs: Sequence[Job], key: str | None
     def send(job: Job) -> None:
         if not job.active:  # It was ended while it waited for its place in the rate limit.
             return
-        sized = replace(spec, nodes=job.nodes, **(spec.fallback if job.compute else {}))
         try:
-            job.learn(_submit_one(backend, job.name, with_deadline(sized, job.deadline)))
+            job.learn(_submit_one(backend, job.name, spec.for_job(job)))
         except BackendError as error:
             with suppress(BackendError):  # If the reply was lost, the job may exist all the same.
                 if seen := backend.get(job.name):
@@ -82,32 +88,10 @@ def _submit_one(backend: Backend, name: str, spec: JobSpec) -> Job:
     try:
         return backend.submit(name, render_job(spec))
     except BackendError as error:
-        if not (spec.project and spec.project_mount and error.status in (400, 404)):
+        if not (spec.project_mount and error.status in (400, 404)):
             raise
-        unmounted: Project = {
-            **spec.project,
-            "mount": None,
-            "problem": "Azure ML rejected a job with that mount",
-        }
-    return backend.submit(name, render_job(replace(spec, project=unmounted)))
-
-
-def read(backend: Backend, jobs: Collection[Job], may_list: bool = True) -> dict[str, AmlDaskError]:
-    """Brings each job's status up to date. Returns why some could not be read."""
-    listed: dict[str, Job] = {}
-    if may_list and len(jobs) > FEW:
-        try:
-            listed = {job.name: job for job in backend.find(dask_session=next(iter(jobs)).session)}
-        except BackendError as error:
-            return {job.name: error for job in jobs}
-    missing = [job.name for job in jobs if job.name not in listed]  # A listing may lack the newest.
-    found = listed | dict(zip(missing, in_parallel(backend.get, missing, cost=0.4), strict=True))
-    for job in jobs:
-        if isinstance(seen := found[job.name], Job):
-            job.learn(seen)
-        elif seen is None:
-            job.status = ABSENT
-    return {name: error for name, error in found.items() if isinstance(error, AmlDaskError)}
+    unmounted = spec.without_project_mount("Azure ML rejected a job with that mount")
+    return backend.submit(name, render_job(unmounted))
 
 
 def cancel(backend: Backend, jobs: Sequence[Job]) -> dict[str, AmlDaskError | None]:
@@ -154,7 +138,7 @@ def end(backend: Backend, jobs: Sequence[Job], deadline: float, accepted: Collec
         errors = {name: error for name, error in errors.items() if error}
         if deadline or errors:
             time.sleep(max(min(pause, deadline - time.monotonic()), 0))
-            errors = {**read(backend, left), **errors}
+            errors = {**poller.read(backend, left), **errors}
         outcome.ended += [job.name for job in left if job.status in FINAL_STATUSES]
         # A killed command's request may still be on its way, so a new job that is missing is not given up.
         recent = time.time() - 5 * backend.poll_interval

@@ -23,13 +23,19 @@ def read(backend: Backend) -> Ceilings:
     return ceilings_of(backend.tags())
 
 
+def room(backend: Backend, owner: str, session: str) -> int | None:
+    """The nodes that the team's ceiling leaves this session. None if there is no ceiling."""
+    ceiling = read(backend).nodes
+    return ceiling - sum(nodes_elsewhere(backend, owner, session).values()) if ceiling else None
+
+
 def enforce(
-    team: Ceilings, settings: Settings, backend: Backend, session: str, nodes: int, most: int = 0
+    team: Ceilings, settings: Settings, others: Mapping[str, int], nodes: int, most: int = 0
 ) -> Settings:
     """The settings, with the team's lifetime among their limits. It raises for what passes a ceiling.
 
-    The session is to have `nodes` in all its pools, and may grow to `most`. To keep two commands from
-    taking the same room, hold `lock` until the jobs are recorded or submitted.
+    The session is to have `nodes` in all its pools, and may grow to `most`. `others` is `nodes_elsewhere`.
+    To keep two commands from taking the same room, hold `lock` until the jobs are recorded or submitted.
     """
     if team.lifetime and settings.given("lifetime") and (settings.lifetime or float("inf")) > team.lifetime:
         raise AmlDaskError(
@@ -42,8 +48,7 @@ def enforce(
             raise AmlDaskError(
                 f"{count(max(nodes, most), 'node')} in this session would pass {ceiling}. Ask for fewer."
             )
-        others = nodes_elsewhere(backend, settings.owner, session) if nodes else {}
-        if nodes + sum(others.values()) > team.nodes:
+        if nodes and nodes + sum(others.values()) > team.nodes:
             listed = ", ".join(f"{number} in session {name}" for name, number in others.items())
             raise AmlDaskError(
                 f"{count(nodes, 'node')}, beside your {listed}, would pass {ceiling}. Ask for fewer, or "

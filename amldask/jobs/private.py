@@ -50,6 +50,7 @@ LAUNCHER_MODULES = (
     "folders",
     "connections",
     "life",
+    "transfer",
     "hung",
     "worker",
     "launcher",

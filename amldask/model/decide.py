@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from amldask.model import policy
+from amldask.model import cost, policy
 from amldask.model.job import Job, State
-from amldask.model.pool import Pool
+from amldask.model.pool import Phase, Pool
 from amldask.model.words import count
+from amldask.settings.values import Budget
 
 LIFETIME_OVER = "The pool's lifetime is over."
+OVER_CEILING = "More nodes would pass a ceiling: limits.nodes, or the tag amldask-max-nodes."
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What the budget and the ceilings let a pool buy now."""
+
+    #: Why it may buy nothing.
+    refusal: str | None = None
+    #: In nodes. None if there is no ceiling.
+    room: int | None = None
+
+    def refuses(self, nodes: int) -> str | None:
+        is_over = self.room is not None and nodes > self.room
+        return self.refusal or (OVER_CEILING if is_over else None)
 
 
 @dataclass(frozen=True)
@@ -29,32 +45,31 @@ def decide(
     pool: Pool,
     jobs: Sequence[Job],
     now: float,
-    *,
+    allowance: Allowance,
     load: policy.PoolView | None = None,
-    room: int | None = None,
-    refusal: str | None = None,
 ) -> Decision:
     """`jobs` are the pool's; those that were lost may get replacements of their shape.
 
-    `load` is an adaptive pool's work, without which it gets only its minimum. `room` is the nodes that the
-    session's ceiling leaves, and `refusal` says why nothing may be bought.
+    `load` is an adaptive pool's work, without which it gets only its minimum.
     """
     if pool.ended or (pool.deadline and now >= pool.deadline):
-        return Decision(obstacle=pool.ended or LIFETIME_OVER)
-    obstacle, active = refusal or pool.given_up, [job for job in jobs if job.active]
+        return Decision(obstacle=pool.end_detail or LIFETIME_OVER)
+    if pool.phase is Phase.DRAINING:
+        return Decision()
+    obstacle = allowance.refusal or pool.given_up
+    active = [job for job in jobs if job.active]
     have = sum(job.nodes for job in active)
-    if pool.adaptive and load:
+    if pool.wanted.adaptive and load:
         decision = _follow_load(pool, jobs, load, obstacle)
-    elif have > pool.target.maximum and not pool.adaptive:
+    elif have > pool.target.maximum and not pool.wanted.adaptive:
         return _shrink(pool, active)
-    elif pool.asleep:
+    elif pool.phase is Phase.ASLEEP:
         return Decision(obstacle=obstacle)
     else:
         decision = _fill(pool, jobs, pool.target.minimum - have)
     allowed: list[tuple[int, str | None]] = []
     for job in () if obstacle else decision.submit:
-        if room is not None and job[0] + sum(nodes for nodes, _ in allowed) > room:
-            obstacle = "More nodes would pass a ceiling: limits.nodes, or the tag amldask-max-nodes."
+        if obstacle := allowance.refuses(job[0] + sum(nodes for nodes, _ in allowed)):
             break
         allowed.append(job)
     reason = (
@@ -67,11 +82,21 @@ def _follow_load(pool: Pool, jobs: Sequence[Job], load: policy.PoolView, obstacl
     # Nodes in larger jobs, from before the pool was adaptive, stay.
     whole = sum(job.nodes for job in jobs if job.active and job.nodes > 1)
     minimum, maximum = (max(bound - whole, 0) for bound in pool.target)
-    halted = "the session is idle, so the pool waits for the next task" if pool.asleep else obstacle
+    halted = (
+        "the session is idle, so the pool waits for the next task" if pool.phase is Phase.ASLEEP else obstacle
+    )
     step = policy.decide(replace(load, minimum=minimum, maximum=maximum, crashes=pool.crashes, halted=halted))
     # With no work, a node only keeps the minimum up, and so replaces one.
     lineage = None if load.work else next((job.lineage for job in lost_jobs(jobs)), None)
     return Decision(((1, lineage),) * step.buy, step.drain, step.cancel, step.reason)
+
+
+def allowance_for(
+    pool: Pool, budget: Budget | None, spending: Collection[Job], room: int | None, now: float
+) -> Allowance:
+    """`spending` are the jobs that the budget counts."""
+    compute, price = pool.source
+    return Allowance(cost.refusal(budget, spending, compute or pool.name, price, now), room)
 
 
 def _fill(pool: Pool, jobs: Sequence[Job], missing: int) -> Decision:
@@ -85,7 +110,7 @@ def _fill(pool: Pool, jobs: Sequence[Job], missing: int) -> Decision:
             submit.append((nodes, lineage))
             missing -= nodes
     if missing:
-        submit += [(1, None)] * missing if pool.one_node_jobs else [(missing, None)]
+        submit += [(1, None)] * missing if pool.wanted.one_node_jobs else [(missing, None)]
     if pool.crashes and not any(job.state is State.RUNNING for job in jobs):  # One must join first.
         submit = [] if any(job.active for job in jobs) else submit[:1]
     return Decision(tuple(submit), reason=reason if submit else "")

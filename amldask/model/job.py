@@ -19,6 +19,8 @@ FINAL_STATUSES = ("Completed", "Failed", "Canceled")
 ENDING_STATUSES = ("Finalizing", "CancelRequested")
 #: Two statuses of ours: the backend has not been asked, or could not be; it has no such job.
 UNKNOWN, ABSENT = "unknown", "absent"
+#: The pool of a job on serverless compute.
+SERVERLESS = "serverless"
 #: Ends the detail of a job that failed before any node ran its command.
 NO_LOG = "It left no log."
 

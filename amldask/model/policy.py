@@ -54,7 +54,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeView:
     """One one-node job."""
 
     job: str
@@ -84,7 +84,7 @@ class PoolView:
     slots: int
     #: Bytes of memory on one node, or 0 if not known yet.
     memory: int
-    nodes: tuple[Node, ...]
+    nodes: tuple[NodeView, ...]
     work: tuple[Work, ...]
     #: Recent times from submit to join.
     arrivals: tuple[float, ...] = ()
@@ -110,7 +110,7 @@ class PoolView:
 
 
 @dataclass(frozen=True)
-class Decision:
+class Adjustment:
     """What to do now. A reason with no action says why the policy is holding back."""
 
     buy: int = 0
@@ -121,7 +121,7 @@ class Decision:
     reason: str = ""
 
 
-def decide(view: PoolView) -> Decision:
+def decide(view: PoolView) -> Adjustment:
     """The next step for one pool. It never buys and gives up nodes in the same decision."""
     pool = _Pool(view)
     if len(pool.live) > view.maximum:
@@ -230,7 +230,7 @@ class _Pool:
         """The nodes needed, beside the slots elsewhere, to run this many tasks at once."""
         return max(math.ceil((tasks - self.view.other_slots) / self.slots), 0)
 
-    def fits_without(self, leaving: list[Node], share: float) -> bool:
+    def fits_without(self, leaving: list[NodeView], share: float) -> bool:
         """Whether the data of these nodes, and of those already draining, has somewhere to go."""
         staying = len(self.joined) - len(leaving)
         moving = sum(node.stored for node in self.view.nodes if node.draining or node in leaving)
@@ -284,13 +284,13 @@ def _extra_for_backlog(pool: _Pool) -> int:
     return max(min(width, for_horizon, math.ceil((pool.unstarted - begun) / pool.slots)), 0)
 
 
-def _grow(pool: _Pool, wanted: int, why: str) -> Decision:
+def _grow(pool: _Pool, wanted: int, why: str) -> Adjustment:
     """Buys towards `wanted` as far as the limits allow."""
     view, have = pool.view, len(pool.live)
     if view.halted:
-        return Decision(reason=f"Buying nothing: {view.halted.rstrip('.')}.")
+        return Adjustment(reason=f"Buying nothing: {view.halted.rstrip('.')}.")
     if view.crashes >= CRASH_LIMIT:
-        return Decision(reason=f"Buying nothing: the last {view.crashes} jobs crashed; see their logs.")
+        return Adjustment(reason=f"Buying nothing: the last {view.crashes} jobs crashed; see their logs.")
     limits = [(view.maximum - len(view.nodes), f"the pool may have at most {count(view.maximum, 'node')}")]
     if view.crashes and not pool.joined:
         limits.append((1 - len(pool.queued), "a job crashed, so one node must join before more are tried"))
@@ -302,37 +302,37 @@ def _grow(pool: _Pool, wanted: int, why: str) -> Decision:
         limits.append((max(affordable, essential) - have, "the budget would not cover more"))
     room, limit = min(limits, key=lambda pair: pair[0])
     if room <= 0:
-        return Decision(reason=f"Buying nothing: {limit}.")
+        return Adjustment(reason=f"Buying nothing: {limit}.")
     if room < wanted - have:
-        return Decision(buy=room, reason=f"Buying {count(room, 'node')}: {why}, and {limit}.")
-    return Decision(buy=wanted - have, reason=f"Buying {count(wanted - have, 'node')}: {why}.")
+        return Adjustment(buy=room, reason=f"Buying {count(room, 'node')}: {why}, and {limit}.")
+    return Adjustment(buy=wanted - have, reason=f"Buying {count(wanted - have, 'node')}: {why}.")
 
 
-def _trim(pool: _Pool) -> Decision:
+def _trim(pool: _Pool) -> Adjustment:
     """Comes down to a maximum that has been lowered: queued nodes first, then the least busy."""
     excess = len(pool.live) - pool.view.maximum
     cancel = sorted(pool.queued, key=lambda node: node.age)[:excess]
-    drain: list[Node] = []
+    drain: list[NodeView] = []
     for node in sorted(pool.joined, key=lambda node: (node.busy, node.stored)):
         if len(cancel) + len(drain) < excess and not node.pinned and pool.fits_without([*drain, node], 1.0):
             drain.append(node)
     above = f"above the maximum of {pool.view.maximum}"
     if not cancel and not drain:
-        return Decision(reason=f"Staying {above}: the nodes are pinned or their data fits nowhere else.")
+        return Adjustment(reason=f"Staying {above}: the nodes are pinned or their data fits nowhere else.")
     reason = f"Giving up {count(len(cancel) + len(drain), 'node')}: the pool is {above}."
-    return Decision(drain=_jobs(drain), cancel=_jobs(cancel), reason=reason)
+    return Adjustment(drain=_jobs(drain), cancel=_jobs(cancel), reason=reason)
 
 
-def _shrink(pool: _Pool, floor: int) -> Decision:
+def _shrink(pool: _Pool, floor: int) -> Adjustment:
     """Gives up what the pool can spare: queued nodes that no task awaits, else idle ones."""
     if cancel := _unwanted_queued(pool, floor):
         reason = f"Cancelling {count(len(cancel), 'queued node')}: no task is left to start."
-        return Decision(cancel=_jobs(cancel), reason=reason)
+        return Adjustment(cancel=_jobs(cancel), reason=reason)
     keep = max(floor, 1 if pool.unfinished else 0)
     idle = sorted((node for node in pool.joined if not node.busy), key=lambda n: (n.stored, -n.idle_for))
     # While tasks are ready, one idle node stays as the evidence that buying more would not help them.
     most = min(len(pool.joined) - keep, len(idle) - 1 if pool.ready else len(idle))
-    drain: list[Node] = []
+    drain: list[NodeView] = []
     why = held = ""
     for node in idle:
         if len(drain) >= most:
@@ -347,11 +347,11 @@ def _shrink(pool: _Pool, floor: int) -> Decision:
             drain.append(node)
             why = why or spare
     if drain:
-        return Decision(drain=_jobs(drain), reason=f"Draining {count(len(drain), 'node')}: {why}.")
-    return Decision(reason=held)
+        return Adjustment(drain=_jobs(drain), reason=f"Draining {count(len(drain), 'node')}: {why}.")
+    return Adjustment(reason=held)
 
 
-def _unwanted_queued(pool: _Pool, floor: int) -> list[Node]:
+def _unwanted_queued(pool: _Pool, floor: int) -> list[NodeView]:
     """Queued nodes to cancel, newest first. None while a task has yet to start, nor just after the order."""
     delay = max(IDLE * pool.arrival, LEAST_IDLE)
     if pool.unstarted or (pool.joined and all(n.busy or n.idle_for < delay for n in pool.joined)):
@@ -362,7 +362,7 @@ def _unwanted_queued(pool: _Pool, floor: int) -> list[Node]:
     return overdue[: max(surplus, 0)]
 
 
-def _spare(pool: _Pool, node: Node, rank: int) -> str:
+def _spare(pool: _Pool, node: NodeView, rank: int) -> str:
     """Why this idle node could go when it is one of `rank` that remain, or nothing if it should stay."""
     view = pool.view
     arrivals = max(IDLE, LAST_IDLE / rank**2, BLOCKED_IDLE if pool.unstarted else 0.0)
@@ -375,7 +375,7 @@ def _spare(pool: _Pool, node: Node, rank: int) -> str:
     return ""
 
 
-def _jobs(nodes: list[Node]) -> tuple[str, ...]:
+def _jobs(nodes: list[NodeView]) -> tuple[str, ...]:
     return tuple(node.job for node in nodes)
 
 

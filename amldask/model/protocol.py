@@ -14,7 +14,7 @@ from amldask.model.session import Limits
 from amldask.node.messages import Layer
 from amldask.settings.stored import Document, Stored
 
-PROTOCOL = 4
+PROTOCOL = 5
 #: Seconds for which a change of code waits for earlier work.
 WORK_TIME = 120.0
 
@@ -62,6 +62,10 @@ class Snapshot(Document):
     countdown: dict[str, float] = {}
     #: Why each pool that is not ended can buy no node.
     obstacles: dict[str, str] = {}
+    #: The reason for the latest decision on each pool.
+    decisions: dict[str, str] = {}
+    #: Jobs that it has bought and has yet to submit.
+    unsent: list[str] = []
     #: Why it cannot ask the backend, if its last try failed.
     backend_error: str | None = None
     #: Whether it has nodes, or a task would get some.
@@ -81,17 +85,14 @@ class Snapshot(Document):
 
 
 class Change(Document):
-    """What a command changes in the record. The scheduler takes all of it or none."""
+    """What a command changes in the record, apart from pools. The scheduler takes all of it or none."""
 
     session: str = ""
     owner: str = ""
     limits: Stored | None = None
     code: list[str] | None = None
-    pools: list[Pool] = []
-    #: Jobs that are about to be submitted or have ended, and all the others that a decision has counted.
+    #: Jobs that the command has submitted or is about to, and jobs that it has seen end.
     jobs: list[Job] = []
-    #: Whether the pools' targets come from a decision, which holds only if it knew all their jobs.
-    decided: bool = False
     #: Ends every pool and job of the session, with this as the detail.
     stop: str | None = None
 
@@ -107,9 +108,12 @@ class Drain(Document):
 
 
 class Reply(Document):
-    #: "outdated" means that the scheduler has bought a job since the caller looked.
-    code: Literal["done", "refused", "outdated"] = "done"
-    message: str = ""
+    #: Why nothing was changed.
+    refusal: str = ""
+    #: Jobs for the command to submit, with the user's sign-in.
+    submit: list[Job] = []
+    #: Jobs whose nodes were told to exit, for the command to cancel.
+    ended: list[str] = []
 
 
 class Bundle(TypedDict):

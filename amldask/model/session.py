@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
-
-from pydantic import model_validator
 
 from amldask.settings.model import LIMIT_KEYS
 from amldask.settings.stored import Document, Stored
@@ -38,11 +35,3 @@ class SchedulerRecord(Document):
     key_url: str | None = None
     #: How its jobs get their key and their private file.
     tls: Tls = "off"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_tls(cls, stored: Any) -> Any:
-        """A record that does not say is from when the vault was the only way."""
-        if isinstance(stored, dict) and str(stored.get("address")).startswith("tls"):
-            return {"tls": "vault", **stored}
-        return stored

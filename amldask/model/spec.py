@@ -7,12 +7,13 @@ import re
 import secrets
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
-from amldask.model.session import SchedulerRecord
+from amldask.errors import AmlDaskError
+from amldask.model.job import Job
 from amldask.node.messages import Archive, Project, Script, Shared, Spec
 from amldask.settings import Settings
 from amldask.settings.values import Tls
@@ -21,6 +22,10 @@ from amldask.settings.values import Tls
 TIMEOUT_MARGIN = 120
 #: The version of the labels below.
 LABEL_FORMAT = "1"
+#: The version of a stored spec. A field may be added with a default; any other change needs a new one.
+SPEC_FORMAT = 1
+#: The fields that say where something of the job's has been stored.
+UPLOADS = {"archive", "code", "private_file", "key_url"}
 #: Names that a component's input or output may not have.
 RESERVED = ("path", "user", "home", "pwd", "shell", "logname", "ld_library_path", "private_file")
 
@@ -106,10 +111,25 @@ class JobSpec:
     results_mount: str | None = None
     results_problem: str = ""
 
-    def bound_to(self, scheduler: SchedulerRecord) -> JobSpec:
-        """The job for this scheduler, whose nodes join no other."""
-        named = replace(self, scheduler=scheduler.address, scheduler_id=scheduler.id)
-        return replace(named, tls=scheduler.tls, key_url=scheduler.key_url, is_guest=not scheduler.own)
+    def with_uploads(self, **places: Any) -> JobSpec:
+        """With what is stored only once the spec has passed its checks: see `UPLOADS`."""
+        if unknown := places.keys() - UPLOADS:
+            raise TypeError(f"{unknown} is not uploaded.")
+        return replace(self, **places)
+
+    def for_job(self, job: Job) -> JobSpec:
+        """As one of its pool's jobs is submitted now, with the time that is left."""
+        left = job.deadline and max(job.deadline - time.time(), 1)
+        on_fallback = self.fallback if job.compute else {}
+        return replace(self, nodes=job.nodes, deadline=job.deadline, lifetime=left, **on_fallback)
+
+    def without_results_mount(self, problem: str) -> JobSpec:
+        return replace(self, results_mount=None, results_problem=problem)
+
+    def without_project_mount(self, problem: str) -> JobSpec:
+        if not self.project:
+            return self
+        return replace(self, project={**self.project, "mount": None, "problem": problem})
 
     @property
     def pool(self) -> str:
@@ -225,15 +245,15 @@ class JobSpec:
         )
 
 
-def with_deadline(job: JobSpec, deadline: float | None) -> JobSpec:
-    """The job as it is submitted now, with the time that is left."""
-    return replace(job, deadline=deadline, lifetime=deadline and max(deadline - time.time(), 1))
-
-
 def dump_spec(job: JobSpec) -> dict[str, Any]:
-    return dict(to_jsonable_python(vars(job) | {"settings": vars(job.settings)}))
+    return dict(to_jsonable_python(vars(job) | {"settings": vars(job.settings), "format": SPEC_FORMAT}))
 
 
 def load_spec(dumped: Mapping[str, Any]) -> JobSpec:
-    settings, needs = Settings.model_validate(dumped["settings"]), Software(*dumped["software"])
-    return JobSpec(**{**dumped, "settings": settings, "software": needs})
+    """One that names no format has the first."""
+    if dumped.get("format", 1) > SPEC_FORMAT:
+        raise AmlDaskError("A later amldask has set this pool up. Upgrade, or end it with `amldask down`.")
+    known = {entry.name: dumped[entry.name] for entry in fields(JobSpec) if entry.name in dumped}
+    known["settings"] = Settings.model_validate(dumped["settings"])
+    known["software"] = Software(*dumped["software"])
+    return JobSpec(**known)

@@ -95,3 +95,11 @@ def shape(nodes: int, layout: Layout | None) -> str:
     parts = count(nodes, "node"), count(layout.processes, "process"), count(layout.threads, "thread")
     memory = f"{size(layout.memory)} each" if layout.memory else "no memory limit"
     return f"{' x '.join(parts)} = {count(nodes * layout.processes, 'worker')}, {memory}"
+
+
+def not_moved(what: str, obstacle: str) -> str:
+    return (
+        f"Nothing was ended, since the data of {what} could not be moved: {obstacle.rstrip('.')}. "
+        "Release the results or add another pool first; `amldask down --keep-scheduler` ends all pools "
+        "regardless."
+    )

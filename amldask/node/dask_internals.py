@@ -6,6 +6,7 @@ the functions, since the launcher loads this module before it has set Dask up, o
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import importlib
 import json
@@ -224,6 +225,41 @@ def on_unreadable_result(report: Callable[[Any, Exception], Awaitable[Any]]) -> 
         return {"status": "OK", "data": data}
 
     module.get_data_from_worker = fetch
+
+
+def memory_limit(worker: Any) -> int | None:
+    return worker.memory_manager.memory_limit
+
+
+def serialised_size(worker: Any, key: Any) -> int | None:
+    """In bytes, as the result would travel. None if the worker lacks it, or it cannot be serialised."""
+    from distributed.protocol import serialize
+
+    try:
+        _, frames = serialize(worker.data[key], on_error="raise")
+    except Exception:
+        return None
+    return sum(memoryview(frame).nbytes for frame in frames)
+
+
+async def copy_from(worker: Any, source: str, keys: list[Any]) -> list[Any]:
+    """Returns the keys that it now has. Dask's own `gather` tries a result that it cannot read for ever."""
+    from distributed.comm import connect
+
+    comm = await connect(source, **worker.connection_args)
+    try:
+        while True:
+            await comm.write({"op": "get_data", "keys": keys, "who": worker.address, "reply": True})
+            reply = await comm.read()
+            if reply["status"] == "OK":
+                break
+            await asyncio.sleep(0.1)
+        await comm.write("OK")
+        await comm.close()
+    finally:
+        comm.abort()
+    worker.update_data(reply["data"], stimulus_id="amldask-transfer")
+    return list(reply["data"])
 
 
 # Asking a scheduler

@@ -40,6 +40,8 @@ from .prepare import (
 from .relocate import RESERVED
 from .worker import PRELOAD
 
+#: Seconds past its deadline for which a node stays while its results move.
+DRAIN_TIME = 30
 RENDER_AGAIN = "Render the job on the scheduler's machine, while its session is live."
 
 
@@ -347,11 +349,14 @@ class Launcher:
         return [address, True]
 
     async def expire(self) -> None:
-        """Our scheduler hands data over ahead of the deadline; this is for any other, and a last resort."""
+        """Our scheduler drains the node and then stops it. Any other is asked to retire the workers."""
         while not self.deadline or time.time() < self.deadline:
             await asyncio.sleep(min(30, self.deadline - time.time()) if self.deadline else 3600)
-        with suppress(OSError):
-            await self.ask("retire_workers", 30, names=[nanny.name for nanny in self.nannies])
+        if self.managed:
+            await asyncio.sleep(DRAIN_TIME)
+        else:
+            with suppress(OSError):
+                await self.ask("retire_workers", DRAIN_TIME, names=[nanny.name for nanny in self.nannies])
         raise Stop("The pool's lifetime is over.", reason="lifetime")
 
     async def serve(self) -> Stop:

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from . import dask_internals, hung, imports, life, openssl, shared
+from . import dask_internals, hung, imports, life, openssl, shared, transfer
 from .caller import Caller
 from .effects import Effects
 from .folders import Folders
@@ -49,6 +49,7 @@ def _set_up(worker: Any, origin: Origin) -> None:
     dask_internals.close_http_server(worker)  # Nothing may reach it, and its port is outside the range.
     life.mark_as_dasks(set(map(int, os.listdir("/proc/self/task"))) - {os.getpid()})
     worker.handlers["amldask_stacks"] = lambda: hung.own_stacks(worker)
+    transfer.install(worker)
     dask_internals.register_with(worker, "amldask", origin)
     Effects(worker, _shared_folders(spec, origin["sharing"]), [worker.local_directory])
     with suppress(OSError):  # Out of memory, lose a worker: losing the launcher fails the job.

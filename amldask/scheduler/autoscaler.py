@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import replace
-from functools import cached_property
 
 from distributed.scheduler import WorkerState
 
@@ -12,10 +10,10 @@ from amldask.model import cost, policy
 from amldask.model.job import Job, State
 from amldask.model.pool import Pool
 from amldask.scheduler import dask_internals, demand
-from amldask.scheduler.demand import Demand, Needs
-from amldask.scheduler.drain import room
+from amldask.scheduler.demand import Needs
 from amldask.scheduler.nodes import Nodes
 from amldask.scheduler.server import SessionScheduler
+from amldask.scheduler.transfer import room
 
 Assigned = dict[Needs, list[policy.Work]]
 
@@ -27,22 +25,15 @@ class Autoscaler:
         self.loads: dict[str, policy.PoolView] = {}
         #: Until when each job that would not empty is left alone.
         self.undrainable: dict[str, float] = {}
-        self._measured = time.time()
-
-    @cached_property
-    def demand(self) -> Demand:
-        """Made when it is first needed, since it costs a little for every task."""
-        return Demand(self.scheduler)
+        self._measured = self.state.now()
 
     def measure(self) -> dict[str, policy.PoolView]:
-        pools, now = (
-            [pool for pool in self.state.pools.values() if pool.adaptive and not pool.ended],
-            time.time(),
-        )
+        now = self.state.now()
+        pools = [pool for pool in self.state.pools.values() if pool.wanted.adaptive and not pool.ended]
         if not pools:
             return {}
         self.undrainable = {name: until for name, until in self.undrainable.items() if until > now}
-        assigned = self._assign(self.demand.work(), pools)
+        assigned = self._assign(self.scheduler.demand.work(), pools)
         pinned = dask_internals.shuffle_participants(self.scheduler)
         loads = {p.key: self._load(p, assigned.get(p.key, {}), pinned, now) for p in pools}
         finishes = {key: policy.seconds_left(load) for key, load in loads.items() if load.work}
@@ -55,7 +46,7 @@ class Autoscaler:
     def _assign(self, work: Assigned, adaptive: list[Pool]) -> dict[str, Assigned]:
         """Gives each kind of work to one pool, so two never buy for it. GPUs are bought only for need."""
         running = [next(iter(nodes.values())).offers for nodes in self.state.nodes.values() if nodes]
-        present = running + [pool.offers for pool in self.state.pools.values() if pool.target.maximum]
+        present = running + [pool.offers for pool in self.state.pools_with_target()]
         assigned: dict[str, Assigned] = {}
         for needs, items in work.items():
             plain = any("GPU" not in offers and demand.can_run(offers, needs) for offers in present)
@@ -63,7 +54,7 @@ class Autoscaler:
                 p for p in adaptive if demand.can_run(p.offers, needs) and not (plain and "GPU" in p.offers)
             ]
             if able:
-                chosen = min(able, key=lambda pool: (bool(pool.given_up), pool.asleep, pool.price or (0,)))
+                chosen = min(able, key=demand.preference)
                 assigned.setdefault(chosen.key, {})[needs] = items
         return assigned
 
@@ -72,7 +63,7 @@ class Autoscaler:
         own = [job for job in self.state.jobs_of(pool) if job.active and job.nodes == 1]
         outside = self._outside(own)
         needs = max(assigned, key=lambda each: sum(w.ready + w.running for w in assigned[each]), default=())
-        asked = pool.settings and pool.settings.values.get("nworkers")
+        asked = pool.wanted.settings and pool.wanted.settings.values.get("nworkers")
         processes, threads, memory = pool.layout or (asked or 1, 1, 0)
         last, budget = self.loads.get(pool.key), self.state.limits.budget
         rate = cost.weight(pool.source[1], budget.unit) / 3600 if budget else 0
@@ -89,7 +80,7 @@ class Autoscaler:
             if budget and rate
             else None,
             load=policy.smooth_load(last, now - self._measured) if last else None,
-            stalled_for=now - max((self.demand.moved[each] for each in assigned), default=now),
+            stalled_for=now - max((self.scheduler.demand.moved[each] for each in assigned), default=now),
         )
 
     def _outside(self, own: list[Job]) -> list[WorkerState]:
@@ -99,10 +90,10 @@ class Autoscaler:
             return []
         return [each for each in self.scheduler.running if self.state.node_of.get(each.address) not in inside]
 
-    def _node(self, job: Job, pinned: set[str], now: float) -> policy.Node:
+    def _node(self, job: Job, pinned: set[str], now: float) -> policy.NodeView:
         nodes = self.state.nodes_of(job)
         workers = self.state.workers_of(job) if self.scheduler.tasks else []  # Else all are idle and empty.
-        return policy.Node(
+        return policy.NodeView(
             job=job.name,
             age=now - job.submitted,
             joined=job.state is State.RUNNING or any(node.workers for node in nodes),

@@ -14,11 +14,56 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 from dask._task_spec import Task
+from distributed.comm.tcp import TLSListener
 from distributed.core import Status
 from distributed.protocol import dumps, loads
 from distributed.protocol.serialize import ToPickle
 from distributed.scheduler import Scheduler, TaskState, WorkerState, WorkerStatusPlugin
 from distributed.worker import get_data_from_worker
+
+
+class HookedScheduler(Scheduler):
+    """Calls two methods at moments of which a plugin hears too late."""
+
+    def check_graph(self, graph: Any, keys: Any, client: str, has_actors: bool) -> None:
+        """Raises to refuse a graph, before any of its tasks exists."""
+
+    def refusal(self, task: TaskState) -> str | None:
+        """Why the task is to fail on the worker that it is about to be sent to."""
+        return None
+
+    def _create_taskstate_from_graph(self, **graph: Any) -> Any:  # type: ignore[override]
+        self.check_graph(graph["dsk"], graph["keys"], graph["client"], bool(graph.get("actors")))
+        return super()._create_taskstate_from_graph(**graph)
+
+    def _task_to_msg(self, ts: TaskState) -> dict[str, Any]:
+        message = super()._task_to_msg(ts)
+        if refusal := self.refusal(ts):
+            message["run_spec"] = failing_task(ts.key, refusal)
+        return message
+
+
+class RawListener(TLSListener):
+    """Hands each new connection to `accept` before any TLS handshake."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.context = self.server_args.pop("ssl_options")
+
+    async def accept(self, stream: Any, address: Any) -> None:
+        await self.serve_secure(await stream.start_tls(True, self.context), address)
+
+    async def serve_secure(self, stream: Any, address: Any) -> None:
+        await super()._handle_stream(stream, address)
+
+    async def _handle_stream(self, stream: Any, address: Any) -> None:
+        await self.accept(stream, address)
+
+
+def put_plugin_first(scheduler: Scheduler, name: str, plugin: bytes) -> None:
+    """For the workers that join from now on. Those that are here are not told."""
+    others = {other: pickled for other, pickled in scheduler.worker_plugins.items() if other != name}
+    scheduler.worker_plugins = {name: plugin, **others}
 
 
 def unlisted_worker(scheduler: Scheduler, address: str) -> WorkerState:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
 
 from distributed.diagnostics.plugin import SchedulerPlugin
 
 from amldask.model.policy import Work
+from amldask.model.pool import Phase, Pool
 from amldask.node.evaluation import PROTOCOL
 
 #: The resources that a task needs, or None if it is tied to workers or hosts, which no new node can be.
@@ -24,20 +25,39 @@ def any_task(scheduler: Any, state: str) -> bool:
     return any(group.states[state] for group in scheduler.task_groups.values())
 
 
+class Maps(Protocol):
+    """What the scheduler uses of a DaskManager's dispatcher, which the first client to map has sent it."""
+
+    def backlog(self) -> list[tuple[int, list[float], float | None]]:
+        """Of each map: the items that wait, how long those running have, and the mean."""
+
+    def moved(self) -> list[tuple[tuple[str, float], int]]:
+        """How many items wait for a larger worker, by the resource that such a worker has."""
+
+    def runs(self, key: Any) -> bool: ...
+
+    def occupies(self, address: str) -> bool: ...
+
+    def give_up(self, why: str) -> None: ...
+
+
+def dispatcher(scheduler: Any) -> Maps | None:
+    return scheduler.plugins.get(PROTOCOL)
+
+
 def manager_backlog(scheduler: Any) -> list[tuple[int, list[float], float | None]]:
-    """Of each DaskManager map: the items that wait, how long those running have, and the mean."""
-    manager = scheduler.plugins.get(PROTOCOL)
-    return manager.backlog() if manager else []
+    maps = dispatcher(scheduler)
+    return maps.backlog() if maps else []
 
 
 def runs_map(scheduler: Any, task: Any) -> bool:
-    return task.key in getattr(scheduler.plugins.get(PROTOCOL), "lanes", ())
+    maps = dispatcher(scheduler)
+    return bool(maps and maps.runs(task.key))
 
 
 def stop_maps(scheduler: Any, why: str) -> None:
-    """The dispatcher is that of the first client to map, which may be of an earlier release."""
-    if give_up := getattr(scheduler.plugins.get(PROTOCOL), "give_up", None):
-        give_up(why)
+    if maps := dispatcher(scheduler):
+        maps.give_up(why)
 
 
 def needs_of(task: Any) -> Needs:
@@ -64,8 +84,9 @@ def slots(offers: Mapping[str, float], threads: int, needs: Needs) -> int:
 class Demand(SchedulerPlugin):
     name = "amldask-demand"
 
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: Any, clock: Callable[[], float]) -> None:
         self.scheduler = scheduler
+        self.now = clock
         #: When a task with these needs last started or finished.
         self.moved: dict[Needs, float] = {}
         self._tasks: dict[Any, tuple[Kind, bool]] = {}
@@ -80,7 +101,7 @@ class Demand(SchedulerPlugin):
             if not self._counts[old]:
                 del self._counts[old]
             if "processing" in (start, finish):
-                self.moved[old[0][1]] = time.time()
+                self.moved[old[0][1]] = self.now()
         if finish in UNFINISHED:
             task = self.scheduler.tasks[key]
             new = self._tasks[key] = (task.prefix.name, needs_of(task)), finish == "waiting"
@@ -88,12 +109,13 @@ class Demand(SchedulerPlugin):
 
     def work(self) -> dict[Needs, list[Work]]:
         """What is executing is known from heartbeats, so the shortest tasks only ever show as ready."""
-        now = time.time()
+        now = self.now()
         running: dict[Kind, list[float]] = {}
         for worker in self.scheduler.workers.values() if self._tasks else ():
             for task, seconds in worker.executing.items():
                 if task.processing_on is worker and task.key in self._tasks:
-                    running.setdefault(self._tasks[task.key][0], []).append(seconds + now - worker.last_seen)
+                    since_heartbeat = time.time() - worker.last_seen
+                    running.setdefault(self._tasks[task.key][0], []).append(seconds + since_heartbeat)
         found: dict[Needs, list[Work]] = {}
         for kind in {kind for kind, _ in self._counts}:
             prefix, times = self.scheduler.task_prefixes[kind[0]], running.get(kind, [])
@@ -106,9 +128,29 @@ class Demand(SchedulerPlugin):
                 Work(ready, 0, len(times), mean, max(times, default=0.0))
             )
             self.moved[((WORKER, 1),)] = now - min(times, default=0.0)
-        for need, items in getattr(self.scheduler.plugins.get(PROTOCOL), "moved", list)():
+        maps = dispatcher(self.scheduler)
+        for need, items in maps.moved() if maps else ():
             found.setdefault((need,), []).append(Work(items, 0, 0, None, 0.0))
         if self.scheduler.scattering and not self.scheduler.running:
             found.setdefault((), []).append(Work(1, 0, 0, None, 0.0))
         self.moved = {needs: self.moved.get(needs, now) for needs in found}
         return found
+
+    def needed(self, pools: Iterable[Pool]) -> list[Pool]:
+        """For each kind of task, as few pools as run all that are ready at once. GPUs come only for need."""
+        pools = sorted(pools, key=preference)
+        needed = []
+        for needs, work in self.work().items():
+            able = [pool for pool in pools if can_run(pool.offers, needs)]
+            tasks = sum(kind.ready + kind.running for kind in work)
+            for pool in [pool for pool in able if "GPU" not in pool.offers] or able:
+                if tasks > 0:
+                    needed.append(pool)
+                    processes, threads, _ = pool.layout or (1, 1, 0)
+                    tasks -= pool.target.maximum * processes * slots(pool.offers, threads, needs)
+        return needed
+
+
+def preference(pool: Pool) -> tuple[Any, ...]:
+    """First a pool that works, then one that is awake, one of a fixed size, and the cheapest."""
+    return bool(pool.given_up), pool.phase is Phase.ASLEEP, pool.wanted.adaptive, pool.wanted.price or (0,)

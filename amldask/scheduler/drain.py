@@ -1,36 +1,34 @@
-"""Empties workers without losing a result or running a task twice.
+"""Empties workers without losing a result or running a task twice. No result leaves a node any other way.
 
-Dask's own retirement does not wait for running tasks, and reports success in cases where the only other
-copy of a result is on a worker that is leaving too.
+Dask's own retirement does not wait for running tasks, goes by its estimates of sizes, and reports success in
+cases where the only other copy of a result is on a worker that is leaving too.
 """
 
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from typing import Any
 
 from distributed.core import Status
+from distributed.scheduler import TaskState, WorkerState
 
 from amldask.model.job import Job, Reason, State
-from amldask.model.words import count, size
+from amldask.model.words import count
 from amldask.scheduler import dask_internals
-from amldask.scheduler.keeper import total
 from amldask.scheduler.server import EXIT_TIME, SessionScheduler
+from amldask.scheduler.transfer import Transfer
 
-#: The share of a worker's memory that moved data may fill; at 0.8 Dask pauses it.
-FILL = 0.7
 STIMULUS = "amldask-drain"
+KEEPING = "keeping results"
 IN_SHUFFLE = "its workers are taking part in a shuffle"
+#: Of a forced drain's time, the share for running tasks; and of what is left, the share for other workers.
+TASK_SHARE = 0.25
+TRANSFER_SHARE = 0.5
 
 
-def room(worker: Any) -> float:
-    return max(FILL * worker.memory_limit - worker.nbytes, 0) if worker.memory_limit else 2.0**50
-
-
-def stranded(scheduler: SessionScheduler, jobs: Iterable[Job]) -> set[Any]:
+def only_on(scheduler: SessionScheduler, jobs: Iterable[Job]) -> set[TaskState]:
     """The results of these jobs that are neither kept nor held by a worker that stays."""
     workers = [worker for job in jobs for worker in scheduler.session.workers_of(job)]
     going = {*scheduler.fenced, *(worker.address for worker in workers)}
@@ -38,7 +36,7 @@ def stranded(scheduler: SessionScheduler, jobs: Iterable[Job]) -> set[Any]:
     return {task for task in held if all(holder.address in going for holder in task.who_has or ())}
 
 
-def fence(scheduler: SessionScheduler, workers: Iterable[Any]) -> None:
+def fence(scheduler: SessionScheduler, workers: Iterable[WorkerState]) -> None:
     """Only the scheduler is told. A worker that knew would start none of the tasks that it has."""
     for worker in workers:
         if worker.address not in scheduler.fenced and worker.status in (Status.running, Status.paused):
@@ -46,11 +44,9 @@ def fence(scheduler: SessionScheduler, workers: Iterable[Any]) -> None:
             scheduler.handle_worker_status_change(Status.closing_gracefully, worker, STIMULUS)
 
 
-def release(scheduler: SessionScheduler, workers: Iterable[Any]) -> None:
+def release(scheduler: SessionScheduler, workers: Iterable[WorkerState]) -> None:
     for worker in workers:
         if status := scheduler.fenced.pop(worker.address, None):
-            message = {"op": "worker-status-change", "status": status.name, "stimulus_id": STIMULUS}
-            scheduler.worker_send(worker.address, message)
             scheduler.handle_worker_status_change(status, worker, STIMULUS)
 
 
@@ -63,31 +59,32 @@ async def drain(
     *,
     force: bool = False,
     cancel_in: float = EXIT_TIME,
-    keep_until: float = 0.0,
+    task_time: float | None = None,
 ) -> str | None:
     """Ends the jobs once their workers are empty, or leaves them as they were and says why.
 
-    With `force` they end regardless: running tasks get a quarter of the time, and data the rest.
-    Until `keep_until`, a `time.time()`, the keeper takes what the other workers have no room for.
+    With `force` they end regardless, and running tasks get `task_time`, or else a quarter of the time.
     """
-    before = {job.name: job.state for job in jobs if job.active}
     jobs = [job for job in jobs if job.active]
+    before = {job.name: job.state for job in jobs}
     for job in jobs:
         scheduler.session.put(job, State.DRAINING)
-    leaving = _Leaving(scheduler, jobs, float("inf") if seconds is None else seconds, force, keep_until)
+    seconds = math.inf if seconds is None else seconds
+    task_time = seconds * TASK_SHARE if task_time is None else task_time
+    leaving = _Leaving(scheduler, jobs, seconds, task_time if force else None)
     obstacle: str | None = "the scheduler met an error; see its log"
-    try:
+    with scheduler.checking("moving results off nodes"):
         obstacle = await leaving.empty()
-    finally:
-        if obstacle and not force:
-            release(scheduler, leaving.workers)
-            for job in [job for job in jobs if job.state is State.DRAINING]:
-                booted = before[job.name] is State.REQUESTED and scheduler.session.nodes_of(job)
-                scheduler.session.put(job, State.STARTING if booted else before[job.name])
     if obstacle and not force:
+        release(scheduler, leaving.workers)
+        for job in [job for job in jobs if job.state is State.DRAINING]:
+            has_booted = before[job.name] is State.REQUESTED and scheduler.session.nodes_of(job)
+            scheduler.session.put(job, State.STARTING if has_booted else before[job.name])
         return obstacle
-    if keep_until and (news := scheduler.keeper.parting(stranded(scheduler, jobs))):
-        scheduler.warn(f"{detail} {news}")
+    if reason == "lifetime":
+        with scheduler.checking("saying what is kept"):
+            if news := scheduler.keeper.summary_with_losses(only_on(scheduler, jobs)):
+                scheduler.warn(f"{detail} {news}")
     if obstacle:
         detail += f" Its results could not be kept: {obstacle}."
     await scheduler.end_jobs(jobs, reason, detail, cancel_in)
@@ -96,41 +93,43 @@ async def drain(
 
 class _Leaving:
     def __init__(
-        self, scheduler: SessionScheduler, jobs: Sequence[Job], seconds: float, force: bool, keep_until: float
+        self, scheduler: SessionScheduler, jobs: Sequence[Job], seconds: float, task_time: float | None
     ) -> None:
-        self.scheduler, self.jobs, self.force, self.keep_until = scheduler, jobs, force, keep_until
+        """After `task_time`, if that is given, running tasks are no longer waited for."""
+        self.scheduler = scheduler
+        self.jobs = jobs
+        self.force = task_time is not None
         self.deadline = time.monotonic() + seconds
-        for_tasks = min(seconds, keep_until - time.time()) if keep_until else seconds
-        self.task_deadline = time.monotonic() + for_tasks / 4 if force else self.deadline
+        self.task_deadline = math.inf if task_time is None else time.monotonic() + task_time
 
     @property
-    def workers(self) -> list[Any]:
+    def workers(self) -> list[WorkerState]:
         return [worker for job in self.jobs for worker in self.scheduler.session.workers_of(job)]
 
     async def empty(self) -> str | None:
+        """Returns what stands in the way, if anything does."""
         while True:
-            obstacle = self._busy()
-            if obstacle is None or (self.force and time.monotonic() >= self.task_deadline):
+            if not self.force and any(worker.actors for worker in self.workers):
+                return "it holds an actor, which cannot move"
+            obstacle = self._work()
+            if obstacle is None or time.monotonic() >= self.task_deadline:
                 fence(self.scheduler, self.workers)
-                await self._keep()
-                if not (left := self._stranded()):
+                await self._save()
+                left = self._left()
+                if not left and (self.force or not self._work()):
                     return None
-                if hopeless := self._hopeless(left):
-                    return hopeless
+                can_be_kept, _ = self.scheduler.keeper.sort(left)
+                if left and not can_be_kept:
+                    return f"no other worker can take {self.scheduler.keeper.unkept(left)}"
                 obstacle = f"{count(len(left), 'result')} did not move in time"
-                await self._move()
-                if not self._stranded() and (self.force or not self._busy()):
-                    return None
-            elif not self.force and (hopeless := self._hopeless(self._stranded())):
-                return hopeless
             if time.monotonic() >= self.deadline:
                 return obstacle
             await asyncio.sleep(0.1)
 
-    def _busy(self) -> str | None:
-        if not dask_internals.shuffle_participants(self.scheduler).isdisjoint(
-            worker.address for worker in self.workers
-        ):
+    def _work(self) -> str | None:
+        """What the workers have yet to finish. They get no further task."""
+        addresses = (worker.address for worker in self.workers)
+        if not dask_internals.shuffle_participants(self.scheduler).isdisjoint(addresses):
             release(self.scheduler, self.workers)  # The shuffle's last tasks can run nowhere else.
             return IN_SHUFFLE
         fence(self.scheduler, self.workers)
@@ -139,37 +138,21 @@ class _Leaving:
             return "a client.run did not finish in time"
         return f"{count(tasks, 'task')} did not finish in time" if tasks else None
 
-    def _stranded(self) -> set[Any]:
-        return stranded(self.scheduler, self.jobs)
+    def _left(self) -> set[TaskState]:
+        return only_on(self.scheduler, self.jobs)
 
-    async def _keep(self) -> None:
-        seconds = self.keep_until - time.time()
-        if seconds > 0 and total(self._stranded()) > sum(map(room, self.scheduler.running)):
-            await asyncio.wait(
-                [self.scheduler.spawn(self.scheduler.keeper.keep(self._stranded))], timeout=seconds
-            )
+    async def _save(self) -> None:
+        """Workers that stay take what they safely can, and the keeper takes the rest."""
+        scheduler = self.scheduler
+        if left := self._left():
+            moving = scheduler.spawn_checking("moving results", Transfer(scheduler).move(left))
+            await asyncio.wait([moving], timeout=self._seconds_left() * TRANSFER_SHARE)
+            moving.cancel()
+        if self._left():
+            keeping = scheduler.spawn_checking(KEEPING, scheduler.keeper.keep(self._left))
+            await asyncio.wait([keeping], timeout=self._seconds_left())
+            if KEEPING in scheduler.failing:
+                raise RuntimeError(scheduler.failing[KEEPING])
 
-    def _hopeless(self, stranded: set[Any]) -> str | None:
-        if not stranded:
-            return None
-        staying = self.scheduler.running - set(self.workers)
-        needed = total(stranded)
-        held = f"{count(len(stranded), 'result')} ({size(needed)})"
-        if not staying:
-            return f"no other worker can take its {held}"
-        if self.force:
-            return None
-        if any(worker.actors for worker in self.workers):
-            return "it holds an actor, which cannot move"
-        if needed > (free := sum(map(room, staying))):
-            return f"its {held} would not fit in the {size(free)} that the other workers have free"
-        return None
-
-    async def _move(self) -> None:
-        addresses = [worker.address for worker in self.workers]
-        left = min(max(self.deadline - time.monotonic(), 1), 3600)
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(
-                self.scheduler.retire_workers(addresses, remove=False, stimulus_id=STIMULUS), left
-            )
-        dask_internals.stop_retiring(self.scheduler, addresses)
+    def _seconds_left(self) -> float:
+        return min(max(self.deadline - time.monotonic(), 1), 3600)

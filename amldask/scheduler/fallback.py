@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import time
-
 from amldask.model import cost
 from amldask.model.job import Job, State
-from amldask.model.pool import LOSS_LIMIT, Fallback, Pool
+from amldask.model.pool import LOSS_LIMIT, Fallback, Phase, Pool
 from amldask.model.words import duration
-from amldask.scheduler.reconcile import Reconciler
 from amldask.scheduler.server import SessionScheduler
 
 
 class Fallbacks:
-    def __init__(self, scheduler: SessionScheduler, reconciler: Reconciler) -> None:
-        self.scheduler, self.state, self.reconciler = scheduler, scheduler.session, reconciler
+    def __init__(self, scheduler: SessionScheduler) -> None:
+        self.scheduler = scheduler
+        self.state = scheduler.session
         #: Since when each job has been queued. Building its image is no fault of the compute's.
         self._queued: dict[str, float] = {}
 
@@ -23,11 +21,11 @@ class Fallbacks:
         return [pool.fallen_back for pool in self.state.pools.values() if pool.fallen_back and not pool.ended]
 
     def check(self) -> None:
-        state, now = self.state, time.time()
+        state, now = self.state, self.state.now()
         waiting = [job for job in state.active() if job.state is State.REQUESTED and job.status == "Queued"]
         self._queued = {job.name: self._queued.get(job.name, now) for job in waiting}
         for pool in list(state.pools.values()):
-            if (fallback := pool.fallback) and not pool.ended:
+            if (fallback := pool.wanted.fallback) and pool.phase not in (Phase.ENDED, Phase.DRAINING):
                 self._check(pool, fallback, now)
 
     def _check(self, pool: Pool, fallback: Fallback, now: float) -> None:
@@ -43,33 +41,16 @@ class Fallbacks:
         elif pool.losses >= LOSS_LIMIT and last == "eviction" and not pool.fallen_back:
             self._switch(pool, fallback, [], "keeps taking its nodes back")
         elif pool.fallen_back and last == "idle" and not any(job.active for job in jobs):
-            pool.fallen_back = ""  # The next nodes are asked of its own compute again.
-            state.put_pool(pool)
+            self.scheduler.pools.leave_fallback(pool)  # The next nodes are asked of its own compute again.
 
     def _switch(self, pool: Pool, fallback: Fallback, late: list[Job], problem: str) -> None:
-        """Each late job's successor is there before it ends, so that the pool's target stays."""
-        (compute, price, _), why = fallback, f"The compute {pool.name} {problem}."
+        """The pool's target stays, so the next decision buys each late job again, on the fallback."""
+        compute, price, _ = fallback
+        why = f"The compute {pool.name} {problem}."
+        rate = f", at about {price.hourly:.2f} {price.currency} a node-hour" if price else ""
+        news = f"{why} Pool {pool.name} takes its nodes from {compute}{rate}."
         for job in late:
-            fields = (
-                "session",
-                "owner",
-                "pool",
-                "nodes",
-                "scheduler",
-                "scheduler_id",
-                "deadline",
-                "replaceable",
-                "private",
-            )
-            successor = Job(
-                compute=compute, price=price, replaces=job.lineage, **job.model_dump(include=set(fields))
-            )
-            self.state.put(successor)
-            self.reconciler.unsent.add(successor.name)
-            self.state.end(job, "eviction", why, 0)
+            self.scheduler.pools.withdraw(job, "eviction", why)
+        self.scheduler.pools.fall_back(pool, news)
         if not pool.fallen_back:
-            rate = f", at about {price.hourly:.2f} {price.currency} a node-hour" if price else ""
-            pool.fallen_back = f"{why} Pool {pool.name} takes its nodes from {compute}{rate}."
-            self.scheduler.warn(pool.fallen_back)
-        pool.losses = 0
-        self.state.put_pool(pool)
+            self.scheduler.warn(news)

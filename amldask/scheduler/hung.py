@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import pickle
-import time
 
 from amldask.model.words import count, duration
 from amldask.node import hung
@@ -22,7 +21,7 @@ class HungTasks:
     def __init__(self, scheduler: SessionScheduler, limits: LimitChecks) -> None:
         self.scheduler, self.state, self.limits = scheduler, scheduler.session, limits
         #: The latest time at which no task ran, or a node is known to have shown life.
-        self._alive_at = time.time()
+        self._alive_at = self.state.now()
         self._next_round = 0.0
         self._round: asyncio.Future[None] | None = None
         self._warned_at = 0.0
@@ -30,33 +29,33 @@ class HungTasks:
     def check(self) -> None:
         limit = self.state.limits.held_timeout
         if not demand.any_task(self.scheduler, "processing"):
-            self._alive_at = time.time()
-        is_due = time.time() >= self._next_round and not (self._round and not self._round.done())
+            self._alive_at = self.state.now()
+        is_due = self.state.now() >= self._next_round and not (self._round and not self._round.done())
         if limit and is_due and self._quiet() >= limit - _notice(limit):
-            self._round = self.scheduler.spawn(self._ask_nodes(limit))
+            self._round = self.scheduler.spawn_checking("finding hung tasks", self._ask_nodes(limit))
 
     def _quiet(self) -> float:
         """Seconds with no sign of life, as far as is known."""
         items = [seconds for _, running, _ in demand.manager_backlog(self.scheduler) for seconds in running]
-        return min([time.time() - max(self._alive_at, self.state.finished_at), *items])
+        return min([self.state.now() - max(self._alive_at, self.state.finished_at), *items])
 
     async def _ask_nodes(self, limit: float) -> None:
-        scheduler, asked_at = self.scheduler, time.time()
+        scheduler, asked_at = self.scheduler, self.state.now()
         self._next_round = asked_at + min(max(limit / 100, PAUSES[0]), PAUSES[1])
         busy = [worker for worker in scheduler.workers.values() if worker.processing]
         self._alive_at = max(
             self._alive_at, asked_at - await hung.quiet(scheduler, busy) if busy else asked_at
         )
-        quiet, notice = self._quiet() - (time.time() - asked_at), _notice(limit)
+        quiet, notice = self._quiet() - (self.state.now() - asked_at), _notice(limit)
         if quiet < limit - notice:
             return
         if self._warned_at < asked_at - quiet:
-            self._warned_at = time.time()
+            self._warned_at = self.state.now()
             scheduler.warn(
                 f"The running tasks have shown no sign of life for {duration(quiet)}. In {duration(notice)} "
                 f"they fail and the pools end. {self.limits.change} --held-timeout` changes this limit."
             )
-        elif quiet >= limit and time.time() >= self._warned_at + notice:
+        elif quiet >= limit and self.state.now() >= self._warned_at + notice:
             await self._end(limit)
 
     async def _end(self, limit: float) -> None:

@@ -9,12 +9,11 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 from distributed.core import Status
@@ -24,10 +23,8 @@ from distributed.scheduler import TaskState, WorkerState
 
 from amldask.model.words import count, kept_until, size, some
 from amldask.scheduler import dask_internals
+from amldask.scheduler.base import BaseScheduler
 from amldask.store import kept
-
-if TYPE_CHECKING:
-    from amldask.scheduler.server import SessionScheduler
 
 #: Bytes and results in one request, and bytes in memory at once, unless one result is larger.
 BATCH_BYTES, BATCH_RESULTS, IN_MEMORY = 32 * 2**20, 256, 128 * 2**20
@@ -50,6 +47,7 @@ class File(NamedTuple):
     #: Dask's, which says how to read the frames.
     header: dict[str, Any]
     lengths: tuple[int, ...]
+    checksum: int
 
 
 def total(tasks: Iterable[TaskState]) -> int:
@@ -63,7 +61,7 @@ def seconds_to_copy(nbytes: float, results: int) -> float:
 class Keeper(SchedulerPlugin):
     name = "amldask-keeper"
 
-    def __init__(self, scheduler: SessionScheduler, address: str) -> None:
+    def __init__(self, scheduler: BaseScheduler, address: str) -> None:
         self.scheduler, self.state = scheduler, scheduler.session
         self.holder = dask_internals.unlisted_worker(scheduler, address)
         self.files: dict[Any, File] = {}
@@ -98,7 +96,7 @@ class Keeper(SchedulerPlugin):
 
     def sort(self, tasks: Iterable[TaskState]) -> tuple[list[TaskState], dict[str, list[TaskState]]]:
         """Of those not yet kept, the ones that can be, most precious first, and the others by the reason."""
-        (room, full), largest, now = self._room(), psutil.virtual_memory().available / 3, time.time()
+        (room, full), largest, now = self._room(), psutil.virtual_memory().available / 3, self.state.now()
         taken, left = [], defaultdict[str, list[TaskState]](list)
         missing = (task for task in tasks if task.key not in self.files and task.state == "memory")
         for task in sorted(missing, key=lambda task: (task.run_spec is not None, not task.who_wants)):
@@ -130,14 +128,14 @@ class Keeper(SchedulerPlugin):
     def summary(self) -> str:
         if not self.files:
             return ""
-        stop = next(filter(None, (pool.idle_shutdown for pool in self.state.pools.values())), None)
+        stop = next(filter(None, (pool.wanted.idle_shutdown for pool in self.state.pools.values())), None)
         what = f"{count(len(self.files), 'result')} ({size(self.nbytes)})"
         return f"Kept on the scheduler's machine: {what}. {kept_until(stop)}"
 
-    def parting(self, stranded: Collection[TaskState]) -> str:
+    def summary_with_losses(self, leaving: Collection[TaskState]) -> str:
         """For clients, as a limit ends the nodes that alone have these results."""
-        unkept = self.unkept(stranded)
-        return f"{self.summary()} Not kept: {unkept}. {fate(stranded)}".strip() if unkept else self.summary()
+        unkept = self.unkept(leaving)
+        return f"{self.summary()} Not kept: {unkept}. {fate(leaving)}".strip() if unkept else self.summary()
 
     def name_losses(self, worker: WorkerState) -> None:
         """Of a worker that has died. Dask would tell only its own log."""
@@ -163,16 +161,16 @@ class Keeper(SchedulerPlugin):
     ) -> None:
         """Copies what it can of the results that `find` gives. Their workers keep them, and go on working."""
 
-        async def work_through(batches: Iterator[tuple[str, list[TaskState]]]) -> None:
-            for address, batch in batches:
+        async def work_through(waiting: Iterator[tuple[str, list[TaskState]]]) -> None:
+            for address, batch in waiting:
                 if not go_on():
                     return
                 await self._copy(address, batch)
 
         async with self.busy:
             for _ in range(2):  # A worker may have gone whose results another has too.
-                batches = _batches(self.sort(find())[0], self._expected)
-                await asyncio.gather(*(work_through(batches) for _ in range(COPIES)))
+                waiting = batches(self.sort(find())[0], self._expected)
+                await asyncio.gather(*(work_through(waiting) for _ in range(COPIES)))
 
     def _expected(self, task: TaskState) -> int:
         """Dask takes an object of the user's own class for 48 bytes, so the first of a kind travel alone."""
@@ -220,8 +218,8 @@ class Keeper(SchedulerPlugin):
 
         def write(folder: Path) -> None:
             for key, lengths in taken.items():
-                kept.write(path := folder / str(next(self._numbers)), data[key].frames)
-                written[key] = File(path, data[key].header, lengths)
+                path = folder / str(next(self._numbers))
+                written[key] = File(path, data[key].header, lengths, kept.write(path, data[key].frames))
 
         self.nbytes += reserved
         try:
@@ -243,7 +241,7 @@ class Keeper(SchedulerPlugin):
         return self._folders[directory]
 
     def _refuse(self, keys: Iterable[Any], why: str) -> None:
-        self._refused |= {key: (why, time.time() + RETRY) for key in keys if key in self._copying}
+        self._refused |= {key: (why, self.state.now() + RETRY) for key in keys if key in self._copying}
 
     @asynccontextmanager
     async def _memory(self, nbytes: int) -> AsyncIterator[None]:
@@ -260,14 +258,16 @@ class Keeper(SchedulerPlugin):
     # Serving
 
     async def read(self, keys: Collection[Any]) -> dict[Any, Serialized]:
-        """Those that it has. One whose file is gone is computed again, as if its worker had died."""
+        """Those that it has. One whose file is gone or damaged is lost, as if its worker had died."""
         files = {key: self.files[key] for key in keys if key in self.files}
         data: dict[Any, Serialized] = {}
 
         def read_all() -> None:
             for key, file in files.items():
                 with suppress(OSError):
-                    data[key] = Serialized(dict(file.header), kept.read(file.path, file.lengths))
+                    data[key] = Serialized(
+                        dict(file.header), kept.read(file.path, file.lengths, file.checksum)
+                    )
 
         if files:
             await asyncio.to_thread(read_all)
@@ -357,17 +357,17 @@ def _disk_problem(error: OSError) -> str:
     return f"they cannot be written ({error.strerror}; --keep-directory names another place)"
 
 
-def _batches(
+def batches(
     tasks: Iterable[TaskState], size_of: Callable[[TaskState], int]
 ) -> Iterator[tuple[str, list[TaskState]]]:
     """Each is one worker's. They are made as they are needed, so a result may have gone meanwhile."""
-    batches, sizes = defaultdict[str, list[TaskState]](list), defaultdict[str, float](float)
+    open_batches, sizes = defaultdict[str, list[TaskState]](list), defaultdict[str, float](float)
     for task in tasks:
         if worker := next(iter(task.who_has or ()), None):
-            batch = batches[worker.address]
+            batch = open_batches[worker.address]
             if batch and (sizes[worker.address] + size_of(task) > BATCH_BYTES or len(batch) >= BATCH_RESULTS):
-                yield worker.address, batches.pop(worker.address)
+                yield worker.address, open_batches.pop(worker.address)
                 del sizes[worker.address]
-            batches[worker.address].append(task)
+            open_batches[worker.address].append(task)
             sizes[worker.address] += size_of(task)
-    yield from batches.items()
+    yield from open_batches.items()

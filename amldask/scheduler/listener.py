@@ -16,11 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from distributed.comm.addressing import unparse_host_port
-from distributed.comm.tcp import TCP, TLSListener
+from distributed.comm.tcp import TCP
 from distributed.core import error_message
 
 from amldask.control.ports import is_this_machine, plain_address
 from amldask.node.messages import NO_KEY
+from amldask.scheduler.dask_internals import RawListener
 
 log = logging.getLogger("amldask")
 #: Seconds for a caller to begin, and for one that is refused to read why.
@@ -50,13 +51,12 @@ NEEDS_CONNECT = (
 )
 
 
-class Listener(TLSListener):
+class Listener(RawListener):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._context = self.server_args.pop("ssl_options")
         self._lookups = ThreadPoolExecutor(1, "amldask-owner")
 
-    async def _handle_stream(self, stream: Any, address: Any) -> None:
+    async def accept(self, stream: Any, address: Any) -> None:
         try:
             first = await asyncio.wait_for(_first_byte(stream.socket), GREETING_TIME)
         except (OSError, asyncio.TimeoutError):
@@ -72,11 +72,11 @@ class Listener(TLSListener):
     async def _serve_tls(self, stream: Any, address: Any) -> None:
         """Tornado hands over the secure stream only after the handshake, so a duplicate ends a slow one."""
         with stream.socket.dup() as duplicate:
-            handshake = stream.start_tls(True, self._context)
+            handshake = stream.start_tls(True, self.context)
             await asyncio.wait([handshake], timeout=GREETING_TIME)
             if not handshake.done():
                 duplicate.shutdown(socket.SHUT_RDWR)
-        await super()._handle_stream(await handshake, address)
+        await self.serve_secure(await handshake, address)
 
     async def _serve_plain(self, stream: Any, address: Any) -> None:
         is_own = await asyncio.get_running_loop().run_in_executor(self._lookups, _is_own_user, stream.socket)

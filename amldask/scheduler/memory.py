@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import cloudpickle
@@ -12,11 +11,9 @@ from distributed.scheduler import KilledWorker, TaskState, WorkerState
 from amldask.model.pool import Pool
 from amldask.model.words import size
 from amldask.scheduler import dask_internals
+from amldask.scheduler.base import BaseScheduler
 from amldask.scheduler.demand import Needs, can_run, needs_of, runs_map
 from amldask.scheduler.state import Node
-
-if TYPE_CHECKING:
-    from amldask.scheduler.server import SessionScheduler
 
 FIX = (
     "Give each worker more with fewer --nworkers or a higher --memory-limit, add a pool whose workers have "
@@ -27,7 +24,7 @@ NOTES = 3
 
 
 class OutOfMemory:
-    def __init__(self, scheduler: SessionScheduler) -> None:
+    def __init__(self, scheduler: BaseScheduler) -> None:
         self.scheduler, self.state = scheduler, scheduler.session
         self.notes: list[str] = []
         #: The resource that ties each task to the pool that it was sent to.
@@ -76,8 +73,8 @@ class OutOfMemory:
         """The next in size that a task's own restrictions allow."""
         pools = [
             pool
-            for pool in self.state.pools.values()
-            if pool.target.maximum and not (pool.ended or pool.given_up or node.job.is_in(pool.name))
+            for pool in self.state.pools_with_target()
+            if not (pool.given_up or node.job.is_in(pool.name))
             if _memory(pool) > worker.memory_limit > 0 and "GPU" not in pool.offers
             if _can_run(pool, needs)
         ]
@@ -91,7 +88,7 @@ class OutOfMemory:
 
     def check(self) -> None:
         """A task that was sent to a pool does not wait for it once that has ended."""
-        live = {f"pool-{pool.name}" for pool in self.state.pools.values() if pool.target.maximum}
+        live = {f"pool-{pool.name}" for pool in self.state.pools_with_target()}
         for task, name in [(task, name) for task, name in self._sent.items() if name not in live]:
             if task.state == "no-worker":
                 del self._sent[task]

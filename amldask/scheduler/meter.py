@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Container
 
 from distributed.scheduler import WorkerState
 
 from amldask.concurrency import in_thread
-from amldask.node.evaluation import PROTOCOL
+from amldask.scheduler.demand import Maps, dispatcher
 from amldask.scheduler.server import SessionScheduler
 from amldask.scheduler.state import Node
 from amldask.store import timeline
@@ -39,10 +38,10 @@ class Meter:
         if (seconds := now - stretch.end) <= len(state.node_of) / WORKERS_A_SECOND:
             return
         pools: dict[str, Load] = {}
-        mapping = getattr(self.scheduler.plugins.get(PROTOCOL), "lane_at", ())
+        maps = dispatcher(self.scheduler)
         for job in state.active():
             for node in state.nodes_of(job):
-                share = _add(pools.setdefault(job.pool.lower(), Load()), node, mapping)
+                share = _add(pools.setdefault(job.pool.lower(), Load()), node, maps)
                 state.busy_hours[job.name] = state.busy_hours.get(job.name, 0) + share * seconds / 3600
         for name, load in pools.items():
             kept = stretch.pools.setdefault(name, Load())
@@ -66,15 +65,12 @@ class Meter:
             in_thread(lambda: timeline.append(session, stretch))
 
 
-def _add(load: Load, node: Node, mapping: Container[str]) -> float:
-    """Adds the node to its pool's load, and returns the share of it that is busy.
-
-    `mapping` has the workers that a DaskManager has taken whole.
-    """
+def _add(load: Load, node: Node, maps: Maps | None) -> float:
+    """Adds the node to its pool's load, and returns the share of it that is busy."""
     busy = 0.0
     load.nodes += 1
     for worker in node.workers:
-        share = 1.0 if worker.address in mapping else busy_share(worker)
+        share = 1.0 if maps and maps.occupies(worker.address) else busy_share(worker)
         memory = worker.metrics.get("memory", 0)
         cores = worker.metrics.get("cpu", 0) / 100 if share else 0
         full = memory / worker.memory_limit if worker.memory_limit else 0

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import time
 from collections import defaultdict, deque
 from contextlib import suppress
 from functools import partial
@@ -16,7 +15,6 @@ from distributed.scheduler import Scheduler, WorkerState
 from amldask.control.ports import blocked_flow, probe
 from amldask.model import cost
 from amldask.model.job import Job, State
-from amldask.model.pool import Pool
 from amldask.model.words import duration
 from amldask.node.layout import Layout
 from amldask.node.messages import JoinRequest, WatchReply
@@ -28,6 +26,8 @@ log = logging.getLogger("amldask")
 DIAL_TIMEOUT = 5.0
 #: Seconds that nodes may take to start their workers.
 START_TIME = 300.0
+#: Seconds for a nanny to replace a worker.
+RETURN_TIME = 120.0
 
 
 class Nodes(SchedulerPlugin):
@@ -52,11 +52,10 @@ class Nodes(SchedulerPlugin):
             log.info("Turned away node %s of job %s: %s", rank, job, joining.detail)
             return {"stop": joining.detail}
         layout, offers = Layout(*about["layout"]), dict(about["resources"])
-        node = Node(joining, rank, layout, offers, about["death_timeout"], about["warning"])
+        node = Node(joining, rank, layout, offers, about["death_timeout"], about["warning"], self.state.now)
         self.state.nodes.setdefault(job, {})[rank] = node
-        self._start(joining, time.time() - about["uptime"])
-        if pool := self.state.pool_of(joining):
-            pool.layout, pool.offers = layout, offers
+        self._start(joining, self.state.now() - about["uptime"])
+        self.scheduler.pools.node_joined(joining, layout, offers)
         if about["warning"] and rank == 0:
             self.scheduler.warn(f"Pool {joining.pool}: {about['warning']}")
         return {}
@@ -64,18 +63,20 @@ class Nodes(SchedulerPlugin):
     def _adopt(self, name: str, about: JoinRequest) -> Job:
         """A job from a rendered file. It counts toward its pool's target for as long as it lasts."""
         state, known = self.state, self.state.pools.get(about["pool"].lower())
-        job = Job(name=name, session=about["session"], pool=about["pool"], nodes=about["nodes"])
-        job.scheduler, job.deadline, job.price = (
-            self.scheduler.address,
-            about["deadline"],
-            known.price if known else None,
+        job = Job(
+            name=name,
+            session=about["session"],
+            pool=about["pool"],
+            nodes=about["nodes"],
+            scheduler=self.scheduler.address,
+            submitted=state.now(),
+            deadline=about["deadline"],
+            price=known.wanted.price if known else None,
         )
-        state.put(job)
-        if state.is_own(job.session, job.owner):
-            state.put_pool(pool := known or Pool(name=job.pool))
-            pool.add(job.nodes)
-        spent = cost.refusal(state.limits.budget, state.jobs.values(), job.pool, job.price, time.time())
-        if refusal := (known and known is state.pool_of(job) and known.ended) or spent:
+        self.scheduler.pools.add_job(job)
+        pool = state.pool_of(job)
+        spent = cost.refusal(state.limits.budget, state.jobs.values(), job.pool, job.price, state.now())
+        if refusal := (pool and pool.end_detail) or spent:
             self.scheduler.end_jobs([job], "user", f"It came after its pool had ended. {refusal}")
         return job
 
@@ -102,9 +103,9 @@ class Nodes(SchedulerPlugin):
         if comm is not node.comm and not comm.closed():
             dask_internals.on_close(comm, partial(self._hung_up, node, comm))
             node.job.first_lost = None if node.job.first_lost == rank else node.job.first_lost
-        node.comm, node.heard, node.empty, node.dialling = comm, time.time(), empty, False
+        node.comm, node.heard, node.empty, node.dialling = comm, self.state.now(), empty, False
         if node.job.state is State.LOST:
-            self._start(node.job, time.time())
+            self._start(node.job, self.state.now())
         if ready and not node.ready:
             node.ready = True
             for other in filter(lambda other: other.must_dial, self._all()):
@@ -141,7 +142,7 @@ class Nodes(SchedulerPlugin):
             node.workers.add(added)
             if not node.had_workers:
                 self.scheduler.spawn(self.scheduler.out_of_memory.count_kills(node, added))
-            node.had_workers, node.last_busy, node.probes = True, time.time(), node.probes + 1
+            node.had_workers, node.last_busy, node.probes = True, self.state.now(), node.probes + 1
         self.scheduler.spawn(self._dial_back(added, node))
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **details: Any) -> None:
@@ -149,16 +150,15 @@ class Nodes(SchedulerPlugin):
         if node := self.state.node_of.pop(worker, None):
             node.workers, node.changed = (
                 {each for each in node.workers if each.address != worker},
-                time.time(),
+                self.state.now(),
             )
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **details: Any) -> None:
         if start == "processing" and finish in ("memory", "erred") and (worker := details.get("worker")):
-            self.state.active_at = self.state.finished_at = time.time()
+            self.state.active_at = self.state.finished_at = self.state.now()
             if node := self.state.node_of.get(worker):
                 node.last_busy = self.state.active_at
-                if (pool := self.state.pool_of(node.job)) and pool.losses:
-                    pool.losses = 0
+                self.scheduler.pools.task_finished(node.job)
 
     def check_workerless(self) -> None:
         """A job with no worker is lost if its nodes are silent too, and is otherwise billing for nothing."""
@@ -166,14 +166,22 @@ class Nodes(SchedulerPlugin):
             nodes = self.state.nodes_of(job)
             if job.state not in (State.STARTING, State.RUNNING) or any(node.workers for node in nodes):
                 continue
-            seconds = time.time() - max((node.changed for node in nodes), default=0)
+            seconds = self.state.now() - max((node.changed for node in nodes), default=0)
             if all(node.silent for node in nodes):
-                job.stop_billing(time.time())
+                job.stop_billing(self.state.now())
                 self.state.put(job, State.LOST)
             elif len(nodes) >= job.nodes and all(node.empty or node.silent for node in nodes):
                 self.scheduler.end_jobs([job], "failure", "It had no worker left.")
             elif seconds > max(nodes[0].death_timeout or 0, START_TIME):
                 self.scheduler.end_jobs([job], "failure", f"It had no worker for {duration(seconds)}.")
+
+    def check_incomplete(self) -> None:
+        """A worker that closes while its job starts does not come back, and the job would never be ready."""
+        for job in [job for job in self.state.active() if job.state is State.STARTING and not job.joined]:
+            for node in self.state.nodes_of(job):
+                if node.ready and not node.whole and self.state.now() - node.changed > RETURN_TIME:
+                    detail = f"A worker of node {node.rank} closed while the job was starting."
+                    self.scheduler.end_jobs([job], "failure", detail)
 
     def _all(self) -> list[Node]:
         return [node for nodes in self.state.nodes.values() for node in nodes.values()]
@@ -212,10 +220,9 @@ class Nodes(SchedulerPlugin):
         if any(not n.ready or n.probes or n.dialling or (n.must_dial and self._peer(n)) for n in nodes):
             return
         if not job.joined:
-            job.joined = time.time()
+            job.joined = self.state.now()
             self.arrivals[job.pool.lower()].append(job.joined - job.submitted)
             self.state.active_at = self.state.active_at if self.state.is_replacement(job) else job.joined
         self.state.put(job, State.RUNNING)
-        if pool := self.state.pool_of(job):
-            pool.crashes = 0
+        self.scheduler.pools.job_joined(job)
         log.info("Job %s of pool %s is ready.", job.name, job.pool)

@@ -3,55 +3,45 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Collection, Coroutine, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
 from distributed.core import Status
-from distributed.scheduler import Scheduler, TaskState, WorkerState
+from distributed.scheduler import TaskState, WorkerState
 
-from amldask.errors import printable
 from amldask.model.job import Job, Reason, State
 from amldask.model.protocol import PROTOCOL, About
 from amldask.node.messages import FOLDER_ANNOTATION, Origin
 from amldask.scheduler import dask_internals, listener
+from amldask.scheduler.base import BaseScheduler
 from amldask.scheduler.keeper import Keeper
 from amldask.scheduler.memory import OutOfMemory
 from amldask.scheduler.set_up import SetUp
-from amldask.scheduler.state import Node, SessionState
+from amldask.scheduler.state import SessionState
 
-log = logging.getLogger("amldask")
 #: Seconds for an ended job's nodes to exit by themselves before it is cancelled.
 EXIT_TIME = 30.0
-#: Seconds for a nanny to show that its node has outlived one of its workers.
-NANNY_TIMEOUT = 3.0
 #: Seconds that a woken worker waits for the others of its job.
 JOIN_TIME = 60.0
 
 
-class SessionScheduler(Scheduler):
+class SessionScheduler(BaseScheduler):
     def __init__(self, session: SessionState, scheduler_id: str, **options: Any) -> None:
-        self.session = session
         #: Workers that get no new task, each with the status that it last gave for itself.
         self.fenced: dict[str, Status] = {}
         #: Workers that are being removed together, and so need no news of each other.
         self.departing: set[str] = set()
         #: Workers of a waking pool that get no task until their job is whole, and since when.
         self.early: dict[WorkerState, float] = {}
-        #: Scatters that are under way, or wait for a worker.
-        self.scattering = 0
-        #: Whether workers are restarting on new code, so that none gets a task.
-        self.restarting = False
         #: This process's working folder, once it has followed a client's.
         self._folder = ""
         #: Each gets a graph, the keys that are wanted of it and its client, and raises to refuse it.
         self.graph_checks: list[Callable[[Any, Any, str], None]] = []
-        self._spawned: set[asyncio.Future[Any]] = set()
-        super().__init__(dashboard=False, **options)
+        super().__init__(session, dashboard=False, **options)
         self.id = scheduler_id
         record = session.record
         python = "{}.{}".format(*sys.version_info)
@@ -68,19 +58,6 @@ class SessionScheduler(Scheduler):
         opened = listener.Listener(place, self.handle_comm, self.deserialize, allow_offload, **options)
         self.listeners.append(await opened)
 
-    def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Future[Any]:
-        task = asyncio.ensure_future(coroutine)
-        self._spawned.add(task)
-        task.add_done_callback(self._spawned.discard)
-        return task
-
-    def warn(self, message: str) -> None:
-        """Every client shows it as a Python warning: a notebook under any cell, so it says whose and when."""
-        log.warning("%s", message := printable(message))
-        self.log_event(
-            "warn", f"amldask, session {self._about.session} at {time.strftime('%H:%M:%S %Z')}: {message}"
-        )
-
     def end_jobs(
         self, jobs: Iterable[Job], reason: Reason, detail: str, cancel_in: float = EXIT_TIME
     ) -> asyncio.Future[Any]:
@@ -88,7 +65,7 @@ class SessionScheduler(Scheduler):
         workers = []
         for job in [job for job in jobs if job.active]:
             workers += self.session.workers_of(job)
-            self.session.end(job, reason, detail, cancel_in)
+            self.pools.end_job(job, reason, detail, cancel_in)
             if reason in ("failure", "eviction"):
                 self.warn(f"Job {job.name} of pool {job.pool} has ended ({reason}). {detail}")
         return self.spawn(self.drop_workers(workers))
@@ -125,7 +102,7 @@ class SessionScheduler(Scheduler):
         worker, node = self.workers.get(address), self.session.node_of.get(address)
         if worker and node and worker.processing and not expected:
             self.handle_worker_status_change(Status.closing, worker, stimulus_id)
-            kills = await self._ask_nanny(node, worker) if node.job.active else None
+            kills = await self.ask_nanny(node, worker) if node.job.active else None
             if self.workers.get(address) is not worker:
                 return "already-removed"
             if kills:
@@ -136,25 +113,14 @@ class SessionScheduler(Scheduler):
         if (
             worker and node and node.job.reason in (None, "failure", "eviction")
         ):  # A limit has said so itself.
-            self.keeper.name_losses(worker)
+            with self.checking("naming lost results"):
+                self.keeper.name_losses(worker)
         outcome = await super().remove_worker(
             address, stimulus_id=stimulus_id, expected=expected, close=close
         )
         if worker:
             dask_internals.forget_stolen(self, worker)
         return outcome
-
-    async def has_outlived(self, node: Node, worker: WorkerState) -> bool:
-        """Whether the worker's process ended by itself, and not with its node."""
-        return node.job.active and not self.restarting and await self._ask_nanny(node, worker) is not None
-
-    async def _ask_nanny(self, node: Node, worker: WorkerState) -> dask_internals.Kills | None:
-        """None unless the node has outlived its worker."""
-        asking = asyncio.ensure_future(dask_internals.memory_kills(self, worker))
-        deadline = time.monotonic() + NANNY_TIMEOUT
-        while not asking.done() and not node.silent and time.monotonic() < deadline:
-            await asyncio.wait([asking], timeout=0.05)
-        return None if asking.cancel() else asking.result()
 
     def handle_worker_status_change(self, status: Any, worker: Any, stimulus_id: str) -> None:
         address, wanted = getattr(worker, "address", worker), Status[getattr(status, "name", status)]
@@ -165,7 +131,7 @@ class SessionScheduler(Scheduler):
         ):
             return
         elif wanted is Status.running and self._is_early(address):
-            self.early[self.workers[address]] = time.time()
+            self.early[self.workers[address]] = self.session.now()
         else:
             super().handle_worker_status_change(status, worker, stimulus_id)
 
@@ -179,7 +145,7 @@ class SessionScheduler(Scheduler):
         ready = []
         for worker, since in [] if self.restarting else list(self.early.items()):
             node = self.session.node_of.get(worker.address)
-            if not node or node.job.state is not State.STARTING or time.time() - since > JOIN_TIME:
+            if not node or node.job.state is not State.STARTING or self.session.now() - since > JOIN_TIME:
                 del self.early[worker]
                 ready += [worker] if self.workers.get(worker.address) is worker else []
         dask_internals.start_together(self, [worker for worker in ready if not self.set_up.holds(worker)])
@@ -196,7 +162,7 @@ class SessionScheduler(Scheduler):
         folder = folder or (parent and (parent.annotations or {}).get(FOLDER_ANNOTATION)) or ""
         if folder:
             graph["annotations"] = {**(graph.get("annotations") or {}), FOLDER_ANNOTATION: folder}
-        specs = (pool.spec for pool in self.session.pools.values() if pool.spec)
+        specs = (pool.wanted.spec for pool in self.session.pools.values() if pool.wanted.spec)
         folder = folder or next(filter(None, (spec.get("directory") for spec in specs)), self._folder)
         if folder != self._folder:
             with suppress(OSError):
@@ -204,19 +170,15 @@ class SessionScheduler(Scheduler):
                 self._folder = folder
         await super().update_graph(**graph)
 
-    def _create_taskstate_from_graph(self, **graph: Any) -> Any:  # type: ignore[override]
-        stream = self.client_comms.get(graph["client"])
-        if graph.get("actors") and stream and listener.lacks_key(stream.comm, self):
+    def check_graph(self, graph: Any, keys: Any, client: str, has_actors: bool) -> None:
+        stream = self.client_comms.get(client)
+        if has_actors and stream and listener.lacks_key(stream.comm, self):
             raise RuntimeError(f"An actor {listener.NEEDS_CONNECT}")
         for check in self.graph_checks:
-            check(graph["dsk"], graph["keys"], graph["client"])
-        return super()._create_taskstate_from_graph(**graph)
+            check(graph, keys, client)
 
-    def _task_to_msg(self, ts: TaskState) -> dict[str, Any]:
-        message = super()._task_to_msg(ts)
-        if failure := self.set_up.failure(ts.processing_on):
-            message["run_spec"] = dask_internals.failing_task(ts.key, failure)
-        return message
+    def refusal(self, task: TaskState) -> str | None:
+        return self.set_up.failure(task.processing_on)
 
     def worker_send(self, worker: str, msg: dict[str, Any]) -> None:
         if worker not in self.departing:
@@ -231,7 +193,7 @@ class SessionScheduler(Scheduler):
 
     def update_data(self, **data: Any) -> None:
         super().update_data(**data)
-        self.session.active_at = time.time()
+        self.session.active_at = self.session.now()
         for key in data["who_has"]:  # A key may be scattered again with another value.
             self.keeper.forget(key)
         if (client := data.get("client")) and client not in self.client_comms:

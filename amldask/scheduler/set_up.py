@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dask.utils import funcname
 from distributed.core import Status
@@ -18,9 +18,7 @@ from distributed.scheduler import WorkerState
 
 from amldask.model.words import duration, size
 from amldask.scheduler import dask_internals
-
-if TYPE_CHECKING:
-    from amldask.scheduler.server import SessionScheduler
+from amldask.scheduler.base import BaseScheduler
 
 #: The most that the list holds.
 MAX_CALLS, MAX_BYTES = 1000, 64 * 2**20
@@ -68,7 +66,7 @@ class Progress:
 class SetUp(SchedulerPlugin):
     name = "amldask-set-up"
 
-    def __init__(self, scheduler: SessionScheduler) -> None:
+    def __init__(self, scheduler: BaseScheduler) -> None:
         self.scheduler, self.state = scheduler, scheduler.session
         #: In the order in which they are repeated, by a digest of their message.
         self._calls: dict[bytes, Call] = {}
@@ -120,7 +118,7 @@ class SetUp(SchedulerPlugin):
             return replies
         finally:
             self._awaited -= 1
-            self.ended_at = time.time()
+            self.ended_at = self.state.now()
 
     async def _remember(self, call: Call, workers: list[WorkerState], replies: dict[str, Any]) -> None:
         digest = hashlib.sha256(b"".join(call.message.values())).digest()
@@ -190,7 +188,7 @@ class SetUp(SchedulerPlugin):
                 progress.done.add(call)
         finally:
             progress.repeating = None
-            self.ended_at = time.time()
+            self.ended_at = self.state.now()
             if worker in self._workers and worker.status is Status.init:
                 self.scheduler.handle_worker_status_change(Status.running, worker, "amldask-set-up")
 

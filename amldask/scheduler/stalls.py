@@ -56,17 +56,19 @@ class Stalls:
         """What the workers that are here or may come offer; nothing where that is not known."""
         state, loop, found = self.state, self.reconciler, []
         for job in state.active():
-            if not (loop.cut_off and (job.state is State.LOST or job.name in loop.unsent)):
+            if not (loop.cut_off and (job.state is State.LOST or job.name in state.unsent)):
                 known = next(iter(state.nodes_of(job)), None) or state.pool_of(job)
                 found.append(known.offers if known else {})
-        buying = [p for p in state.pools.values() if p.target.maximum and p.key not in loop.obstacles]
-        return found + [pool.offers for pool in buying if not loop.cut_off and not pool.ended]
+        buying = [pool for pool in state.pools_with_target() if pool.key not in loop.obstacles]
+        return found + [pool.offers for pool in buying if not loop.cut_off]
 
     def _why(self, needs: Needs, coming: bool) -> str:
         if needs is None and coming:
             return "the workers or hosts that they are tied to are not here."
         for able in self.state.pools.values() if needs and coming else ():
-            if can_run(able.offers, needs) and (why := able.ended or self.reconciler.obstacles.get(able.key)):
+            if can_run(able.offers, needs) and (
+                why := able.end_detail or self.reconciler.obstacles.get(able.key)
+            ):
                 return (
                     f"pool {able.name} gets no nodes. {why} `amldask pool-up --pool {able.name}` tries again."
                 )
@@ -79,10 +81,10 @@ class Stalls:
         causes = (
             loop.cut_off and f"The scheduler cannot replace its nodes. {loop.error}",
             next(iter(loop.obstacles.values()), None),
-            pool and pool.ended,
+            pool and pool.end_detail,
             last and f"Job {last.name} of pool {last.pool} ended ({last.reason}): {last.detail}",
         )
         cause = next((f" {cause}" for cause in causes if cause), "")
-        unreplaced = "The pool has --no-replace. " if pool and not pool.replace else ""
+        unreplaced = "The pool has --no-replace. " if pool and not pool.wanted.replace else ""
         fix = "On a live session, `amldask pool-up` buys nodes again."
         return f"the session has no live pool.{cause}\n{unreplaced}{fix}"

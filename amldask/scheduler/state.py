@@ -5,13 +5,16 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from amldask import backends
 from amldask.errors import AmlDaskError
 from amldask.model.job import Job, Reason, State
-from amldask.model.pool import Pool
+from amldask.model.pool import Phase, Pool
 from amldask.model.protocol import Workers
 from amldask.model.session import Limits
 from amldask.node.layout import Layout
@@ -36,15 +39,16 @@ class Node:
     offers: dict[str, float]
     death_timeout: float | None
     warning: str
+    now: Callable[[], float]
     workers: set[WorkerState] = field(default_factory=set)
     #: The launcher's own word: its workers have started; they have all closed.
     ready: bool = False
     empty: bool = False
     had_workers: bool = False
     #: When it last called, had a task, and gained or lost a worker.
-    heard: float = field(default_factory=time.time)
-    last_busy: float = field(default_factory=time.time)
-    changed: float = field(default_factory=time.time)
+    heard: float = 0.0
+    last_busy: float = 0.0
+    changed: float = 0.0
     #: The launcher's connection, on which it waits for `wake`.
     comm: Any = None
     wake: asyncio.Event = field(default_factory=asyncio.Event)
@@ -56,9 +60,12 @@ class Node:
     #: Processes that its kernel has killed for memory, as far as they are accounted for.
     kernel_kills: int | None = None
 
+    def __post_init__(self) -> None:
+        self.heard = self.last_busy = self.changed = self.now()
+
     @property
     def silent(self) -> bool:
-        return bool(self.comm and self.comm.closed()) or time.time() - self.heard > SILENCE
+        return bool(self.comm and self.comm.closed()) or self.now() - self.heard > SILENCE
 
     @property
     def whole(self) -> bool:
@@ -66,19 +73,26 @@ class Node:
 
 
 class SessionState:
-    def __init__(self, record: Record) -> None:
-        self.record, self.pools, self.limits = record, record.pools, Limits.of(record.limits)
+    def __init__(self, record: Record, clock: Callable[[], float] = time.time) -> None:
+        self.record = record
+        #: Every limit and every decision takes the time from here.
+        self.now = clock
+        #: Only `scheduler.pools` changes them.
+        self.pools = record.pools
+        self.limits = Limits.of(record.limits)
         every = records.all_jobs(record).values()
         self.jobs = {job.name: job for job in every if job.live or job.submitted >= record.created}
         #: By job and rank, and by worker address.
         self.nodes: dict[str, dict[int, Node]] = {}
         self.node_of: dict[str, Node] = {}
         #: When the session last did something that starts the idle timer again.
-        self.active_at = time.time()
+        self.active_at = self.now()
         #: When a task last ended, well or badly.
         self.finished_at = 0.0
         #: The session's key, for the private files of the jobs that the scheduler submits.
         self.key: str | None = None
+        #: Jobs that the scheduler has yet to submit. Each keeps its name, so no retry makes a second.
+        self.unsent: set[str] = set()
         #: When to make sure of each ended job by cancelling it.
         self.cancel_at: dict[str, float] = {}
         #: Of each job that has not ended. It is stored only then, so that a crash leaves no false share.
@@ -88,6 +102,10 @@ class SessionState:
         self._unsaved_pools: set[str] = set()
         self._billing_until, self._save_error = 0.0, ""
 
+    @cached_property
+    def backend(self) -> backends.Backend:
+        return backends.open_backend(self.record.workspace, self.record.credential)
+
     def is_own(self, session: str, owner: str) -> bool:
         """Other sessions may join the scheduler. Its limits hold for their jobs, and its targets do not."""
         return session == self.record.session and owner in ("", self.record.owner)
@@ -96,10 +114,18 @@ class SessionState:
         return self.pools.get(job.pool.lower()) if self.is_own(job.session, job.owner) else None
 
     def jobs_of(self, pool: Pool) -> list[Job]:
-        return [job for job in self.jobs.values() if self.pool_of(job) is pool]
+        named = (job for job in self.jobs.values() if job.is_in(pool.name))
+        return [job for job in named if self.is_own(job.session, job.owner)]
+
+    def pools_with_target(self) -> list[Pool]:
+        """Those that have nodes or may get some."""
+        return [pool for pool in self.pools.values() if pool.target.maximum and not pool.ended]
+
+    def unsent_jobs(self) -> list[Job]:
+        return [job for job in self.active() if job.name in self.unsent and job.state is State.REQUESTED]
 
     def is_waking(self, job: Job) -> bool:
-        return bool((pool := self.pool_of(job)) and pool.waking)
+        return bool((pool := self.pool_of(job)) and pool.phase is Phase.WAKING)
 
     def is_replacement(self, job: Job) -> bool:
         """Whether it comes only for a lost job, and not because somebody needs it."""
@@ -143,27 +169,33 @@ class SessionState:
         self.jobs[job.name] = job
         self._unsaved_jobs.add(job.name)
 
+    def take(self, told: Job) -> None:
+        """A job that a command has seen and that has not ended. A node may have come before the command."""
+        if (job := self.jobs.get(told.name)) is None:
+            self.put(told)
+        else:
+            job.owner = told.owner
+            job.price = told.price
+            job.replaceable = told.replaceable
+
     def put_pool(self, pool: Pool) -> None:
         self.pools[pool.key] = pool
         self._unsaved_pools.add(pool.key)
 
     def end(self, job: Job, reason: Reason, detail: str, cancel_in: float) -> None:
         nodes = self.nodes.pop(job.name, {}).values()
-        job.end(reason, detail, time.time())
+        job.end(reason, detail, self.now())
         job.busy_hours = self.busy_hours.pop(job.name, 0.0 if nodes else None)
         self.put(job)
         # A job that has no node cannot end itself, though a command that ends one also cancels it.
-        self.cancel_at[job.name] = time.time() + (cancel_in if nodes or reason == "user" else 0)
-        log.info("Job %s of pool %s ends (%s): %s", job.name, job.pool, reason, detail)
-        if pool := self.pool_of(job):
-            pool.follow_end(job, self.staying(pool))
-            self.put_pool(pool)
+        self.cancel_at[job.name] = self.now() + (cancel_in if nodes or reason == "user" else 0)
+        self.unsent.discard(job.name)
         for node in nodes:
             node.wake.set()
 
     def tidy(self) -> None:
-        """Saves what has changed, vouches for the billing, and folds the oldest jobs into sums."""
-        now, starts = time.time(), [job.started for job in self.jobs.values() if job.started]
+        """Saves what has changed, notes until when the nodes bill, and folds the oldest jobs into sums."""
+        now, starts = self.now(), [job.started for job in self.jobs.values() if job.started]
         if (
             starts and now + 1 >= self._billing_until
         ):  # A crash overcounts by 2 s or 1%, and a minute at most.
@@ -187,7 +219,7 @@ class SessionState:
             self._unsaved_pools |= self.pools.keys()
         names = self._unsaved_jobs if usage.path(session).exists() else self.jobs.keys()
         jobs = [self.jobs[name].model_copy() for name in names if name in self.jobs]
-        pools = [self.pools[key].model_copy() for key in self._unsaved_pools]
+        pools = [self.pools[key] for key in self._unsaved_pools]
         self._unsaved_jobs, self._unsaved_pools = set(), set()
         live = {name: job.model_copy() for name, job in self.jobs.items() if job.live}
         whole = self.record.model_copy(update={"jobs": live, "pools": dict(self.pools)})

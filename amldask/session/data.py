@@ -36,7 +36,7 @@ _TOLD: list[Root] = []
 
 
 @dataclass(frozen=True)
-class Pools:
+class WorkspacePools:
     """Pools of one workspace, by name, each with its `mounts` and `outputs`."""
 
     workspace: Workspace | None
@@ -69,7 +69,7 @@ def data_path(path: str | os.PathLike[str]) -> str:
     return root.locate(text)
 
 
-def _find(text: str, candidates: Iterator[Pools]) -> Root:
+def _find(text: str, candidates: Iterator[WorkspacePools]) -> Root:
     """The root of `text` among the first candidates that have it. Later ones are never read."""
     reference = places.reference_in(text)
     known: list[str] = []
@@ -103,7 +103,7 @@ def _backend(workspace: Workspace | None, credential: str) -> Backend:
     return open_backend(workspace, credential)
 
 
-def _callers_pools() -> Iterator[Pools]:
+def _callers_pools() -> Iterator[WorkspacePools]:
     """Live pools come before the file, since a keyword or a flag may have overridden it."""
     for handle in OPEN[::-1]:
         yield from _recorded(record.read(handle.name))
@@ -116,20 +116,20 @@ def _callers_pools() -> Iterator[Pools]:
     yield _configured(settings)
 
 
-def _recorded(*records: Record | None) -> Iterator[Pools]:
+def _recorded(*records: Record | None) -> Iterator[WorkspacePools]:
     """The pools of these sessions, together for each workspace."""
     found = [stored for stored in records if stored]
     for workspace, credential in {stored.workspace: stored.credential for stored in found}.items():
         settings = {
-            f"{pool.name} of session {stored.session}": pool.settings.values
+            f"{pool.name} of session {stored.session}": pool.wanted.settings.values
             for stored in found
             for pool in stored.pools.values()
-            if pool.settings and stored.workspace == workspace
+            if pool.wanted.settings and stored.workspace == workspace
         }
-        yield Pools(workspace, credential, settings)
+        yield WorkspacePools(workspace, credential, settings)
 
 
-def _configured(settings: Settings) -> Pools:
+def _configured(settings: Settings) -> WorkspacePools:
     """The chosen pool, and every other that the file has a section for."""
     origin = settings.origin
     path = origin.path if origin.path and origin.path.exists() else None
@@ -137,7 +137,7 @@ def _configured(settings: Settings) -> Pools:
     pools = {name: read_settings(path, given | {"pool": name}) for name in pool_sections(path)}
     pools[settings.pool.lower()] = settings
     values = {name: {key: getattr(pool, key) for key in PLACE_KEYS} for name, pool in pools.items()}
-    return Pools(resolve_workspace(settings), settings.credential, values)
+    return WorkspacePools(resolve_workspace(settings), settings.credential, values)
 
 
 def _in_task(text: str) -> Root:

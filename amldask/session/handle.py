@@ -9,8 +9,9 @@ from typing import Any
 
 from amldask.errors import AmlDaskError
 from amldask.jobs import ceilings
-from amldask.model.protocol import Change
-from amldask.model.spec import JobSpec, load_spec, with_deadline
+from amldask.model.job import Job
+from amldask.model.spec import JobSpec
+from amldask.model.wishes import FixSize
 from amldask.model.words import Say
 from amldask.session import rendering, start, sync, undo, wait
 from amldask.session.connect import live_session
@@ -85,7 +86,7 @@ class Handle:
         self._session = live_session(Lookup(self.settings, creating=False))
         self._session.look()
         self._reported = {name for name, job in self._session.jobs.items() if job.ended}
-        names = [pool.name for pool in self._session.pools.values() if pool.settings]
+        names = [pool.name for pool in self._session.pools.values() if pool.wanted.settings]
         self.pool = self.pool if self.pool in names else next(iter(names), self.pool)
 
     def add_pool(self, pool: str, given: dict[str, Any]) -> None:
@@ -113,14 +114,9 @@ class Handle:
     def stop_adapting(self, name: str | None) -> None:
         session = self.session()
         with session.lock():
-            for _ in range(10):
-                session.look()
-                pool = session.pools.get((name or self.pool).lower())
-                if not (pool and pool.adaptive and not pool.ended):
-                    return
-                jobs = session.active(pool.name)
-                fixed = pool.fixed_at(sum(job.nodes for job in jobs))
-                session.change(Change(pools=[fixed], jobs=jobs, decided=True))
+            session.look()
+            if session.hosts:
+                session.wish(FixSize(pool=name or self.pool))
 
     def sync(self, folder: Any) -> list[str]:
         return sync.sync(self.session(), self.say, folder and read_settings(None, {"code": folder}).code)
@@ -128,10 +124,10 @@ class Handle:
     def job(self, name: str | None) -> JobSpec:
         session = self.session()
         session.reload()
-        if (pool := session.pools.get((name or self.pool).lower())) and pool.spec:
-            nodes = 1 if pool.one_node_jobs else max(pool.target.maximum, 1)
-            spec = replace(load_spec(pool.spec), nodes=nodes)
-            spec = with_deadline(spec, pool.deadline) if pool.deadline else spec
+        pool = session.pool(name or self.pool)
+        if pool.wanted.spec:
+            nodes = 1 if pool.wanted.one_node_jobs else max(pool.target.maximum, 1)
+            spec = pool.job_spec.for_job(Job(nodes=nodes, deadline=pool.deadline))
         else:
             spec = rendering.with_copy(
                 rendering.for_session(self._kept(name, nodes=1), session), None, self.say

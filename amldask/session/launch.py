@@ -17,7 +17,6 @@ from amldask.control import process, tls
 from amldask.control.ports import host_and_port
 from amldask.errors import AmlDaskError, SchedulerError
 from amldask.model.pool import Pool
-from amldask.model.protocol import Change
 from amldask.model.session import SchedulerRecord
 from amldask.model.spec import secret_name
 from amldask.model.words import Say
@@ -29,7 +28,7 @@ from amldask.settings.stored import Stored
 from amldask.software.code import bundling
 from amldask.software.sync import chain, sending
 from amldask.store import files, record, usage
-from amldask.store.record import FORMAT, KEPT_JOBS, Record
+from amldask.store.record import KEPT_JOBS, Record
 
 START_TIME = 180.0
 
@@ -43,13 +42,13 @@ def bind(session: Session, scheduler: SchedulerRecord, credential: str, **values
             usage.path(session.name).unlink(missing_ok=True)
             vars(stored).update(vars(fresh))
         if not stored.scheduler or stored.scheduler.id != scheduler.id or stored.ended:
-            if not stored.settings and (stored.ended or stored.format == FORMAT):  # It was taken down.
+            if not stored.settings:  # It was taken down.
                 stored.created = time.time()
                 usage.keep_last(session.name, KEPT_JOBS)
-            older, stored.format, stored.run = stored.format != FORMAT, FORMAT, None
-            record.put(stored, [], list(stored.jobs.values()) if older else [])  # Their history, to the log.
-            kept = [pool for pool in stored.pools.values() if pool.settings]
-            stored.pools = {pool.key: Pool(name=pool.name, settings=pool.settings) for pool in kept}
+            stored.run = None
+            record.put(stored, [], [job for job in stored.jobs.values() if not job.live])
+            kept = [pool for pool in stored.pools.values() if pool.wanted.settings]
+            stored.pools = {pool.key: Pool.remembered(pool.name, pool.wanted.settings) for pool in kept}
         vars(stored).update(values, scheduler=scheduler, ended=None, credential=credential)
 
     record.edit(session.name, renew, fresh.model_copy())
@@ -117,12 +116,11 @@ def wait_for_scheduler(session: Session) -> None:
             + " Check the prologue." * bool(prologue)
             + "\n  ".join([f" {_log(session)} ends:", *lines[-8:]])
         )
-    bought = Change(pools=[pool for pool in session.pools.values() if pool.spec], jobs=session.active())
     session.starting = None
     session.reload()
     session.look()
-    if bought.pools or bought.jobs:
-        session.change(bought)
+    while session.early_wishes:
+        session.wish(session.early_wishes.pop(0))
 
 
 def _log(session: Session) -> Path:

@@ -98,7 +98,7 @@ class Lookup:
             and each.scheduler.own
             and each.scheduler.id in alive
             and self.configured_for(each)
-            if private or not (each.private or (each.format == 1 and process.of_run(each)))
+            if private or not each.private
         ]
 
     def joined(self) -> list[Session]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +15,7 @@ from amldask.control.client import SchedulerClient
 from amldask.control.ports import plain_address
 from amldask.errors import AmlDaskError
 from amldask.jobs import private
+from amldask.model.session import SchedulerRecord
 from amldask.model.spec import JobSpec
 from amldask.model.words import Say
 from amldask.session import builder
@@ -43,7 +43,7 @@ def with_copy(job: JobSpec, output: str | None, say: Say) -> JobSpec:
     say(f"The job's input is {archive['path']}, which `az ml job create` uploads.")
     if output not in (None, "-"):
         archive["path"] = f"./{Path(archive['path']).name}"
-    return replace(job, archive=archive)
+    return job.with_uploads(archive=archive)
 
 
 def job_for(settings: Settings) -> JobSpec:
@@ -64,13 +64,14 @@ def job_for(settings: Settings) -> JobSpec:
 
 def _for_address(settings: Settings, address: str) -> JobSpec:
     """With the key of the session that has this address on this machine, if one has."""
-    job = _described(settings, settings.session or OFFLINE, address)
+    session = settings.session or OFFLINE
     running = process.running()
     for stored in record.read_all() if running else ():
         own = stored.scheduler
         is_live = own and own.own and own.id in running
         if own and is_live and own.tls != "off" and plain_address(own.address) == plain_address(address):
-            return job.bound_to(own.model_copy(update={"own": stored.session == job.session}))
+            return _built(settings, session, own.model_copy(update={"own": stored.session == session}))
+    job = _built(settings, session, SchedulerRecord(address=address, tls=settings.tls))
     if settings.tls == "vault" or address.startswith("tls"):
         raise AmlDaskError(
             f"A job with TLS needs its session's key, and no session of yours is at {address} on this "
@@ -109,24 +110,28 @@ def save_private_file(job: JobSpec, content: bytes, folder: Path, say: Say) -> J
         say(f"Put this line among the inputs of the component's step:\n{line}")
     else:
         say(f"The job's private file is {path}, which `az ml job create` uploads.")
-    return replace(job, private_file=str(path))
+    return job.with_uploads(private_file=str(path))
 
 
 def for_session(settings: Settings, session: Session) -> JobSpec:
     """With the pool's stored settings, as far as the caller has not changed them."""
-    pool, own = session.pools.get(settings.pool.lower()), session.record and session.record.scheduler
-    settings = remember(settings, POOL_KEYS, pool.settings if pool else None).over(settings)
-    job = _described(
-        settings.model_copy(update={"owner": session.owner}), session.name, session.client.address
-    )
-    job = job.bound_to(own) if own else replace(job, scheduler_id=session.client.id)
-    job = replace(
-        job, shared=next(filter(None, ((p.spec or {}).get("shared") for p in session.pools.values())), None)
-    )
-    return replace(job, deadline=job.lifetime and time.time() + job.lifetime)
+    settings = remember(settings, POOL_KEYS, session.pool(settings.pool).wanted.settings).over(settings)
+    settings = settings.model_copy(update={"owner": session.owner})
+    unrecorded = SchedulerRecord(address=session.client.address, id=session.client.id, tls=settings.tls)
+    scheduler = (session.record and session.record.scheduler) or unrecorded
+    places = ((pool.wanted.spec or {}).get("shared") for pool in session.pools.values())
+    folders = builder.Places(shared=next(filter(None, places), None))
+    lifetime = builder.lifetime(settings)
+    return _built(settings, session.name, scheduler, folders, lifetime and time.time() + lifetime)
 
 
-def _described(settings: Settings, session: str, scheduler: str) -> JobSpec:
+def _built(
+    settings: Settings,
+    session: str,
+    scheduler: SchedulerRecord,
+    folders: builder.Places | None = None,
+    deadline: float | None = None,
+) -> JobSpec:
     preflight.check_size(settings)
-    job = builder.describe(settings, session, scheduler, gpu=builder.guess_gpu(settings))
-    return replace(job, nodes=1 if settings.max_nodes or settings.at_least else job.nodes)
+    machines = builder.Machines(gpu=builder.guess_gpu(settings))
+    return builder.build(settings, session, scheduler, machines, folders=folders, deadline=deadline)

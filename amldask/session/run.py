@@ -68,7 +68,7 @@ def prepare(scaling: Scaling, script: Path, arguments: list[str], timeout: float
     return Run(script=script, arguments=arguments, timeout=timeout, imports=folder, added=scaling.added)
 
 
-def see_through(
+def carry_out(
     run: Run,
     lookup: Lookup,
     say: Say,
@@ -146,7 +146,7 @@ def _note(session: Session, run: Run, pid: int, exit_code: int | None = None) ->
 def _execute(run: Run, session: Session, say: Say, output: IO[str] | None) -> None:
     key = str(session.client.key) if session.client.key else None
     variables = os.environ | {RUN_VARIABLE: session.name} | client_variables(session.client.address, key)
-    for place in filter(None, ((pool.spec or {}).get("shared") for pool in session.pools.values())):
+    for place in filter(None, ((pool.wanted.spec or {}).get("shared") for pool in session.pools.values())):
         variables[shared.VARIABLE] = json.dumps(place)
     folders = json.dumps([str(run.imports), str(run.imports / "src")] if run.imports else [])
     command = [sys.executable, "-c", RUNNER, folders, str(run.script), *run.arguments]
@@ -174,7 +174,7 @@ def _watch(session: Session, child: subprocess.Popen[bytes], timeout: float | No
             time.sleep(1)
             watcher.poll()
             snapshot, now, stalled = session.snapshot, time.monotonic(), session.snapshot.stalled
-            growing = any(pool.adaptive and watcher.reachable(pool) for pool in session.pools.values())
+            growing = any(pool.wanted.adaptive and watcher.reachable(pool) for pool in session.pools.values())
             if snapshot.starved and not session.hosts and not session.active() and not growing:
                 stalled = f"Its tasks wait, and the session has no nodes. {watcher.why_not()}"
             fed, hopeful = fed if snapshot.starved else now, hopeful if stalled else now
@@ -218,7 +218,7 @@ def main() -> None:
 
     run = Run.model_validate_json(os.environ.pop(HANDOVER_VARIABLE))
     try:
-        see_through(run, Lookup(Settings.model_construct(), creating=False), say, say)
+        carry_out(run, Lookup(Settings.model_construct(), creating=False), say, say)
     except AmlDaskError as error:
         say(f"Error: {error}")
     say(f"{run.script} ended with exit code {run.exit_code}.")

@@ -1,9 +1,10 @@
-"""Sets a pool's target from what the caller asks and what was stored, and takes that back again."""
+"""Works out what is wanted of a pool, from what the caller asks and what was stored, and wishes for it."""
 
 from __future__ import annotations
 
 import os
 import time
+import uuid
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -19,14 +20,14 @@ from amldask.errors import AmlDaskError
 from amldask.jobs import actions, ceilings
 from amldask.jobs.render import render_job
 from amldask.model import cost
-from amldask.model.decide import Decision
-from amldask.model.job import State
-from amldask.model.pool import Fallback, Pool
+from amldask.model.job import ABSENT, Job, State
+from amldask.model.pool import Fallback, Pool, Wanted
 from amldask.model.session import SchedulerRecord
-from amldask.model.spec import JobSpec, dump_spec, load_spec
+from amldask.model.spec import JobSpec, Software, dump_spec
+from amldask.model.wishes import AddJob, Room, SetPool
 from amldask.model.words import Say, kept_until, setting
 from amldask.node.messages import Shared
-from amldask.session import builder, once_each, project, start, step, sync, undo
+from amldask.session import builder, buying, once_each, project, start, stop, sync, undo
 from amldask.session.lookup import Lookup
 from amldask.session.session import Session
 from amldask.session.sizing import Sizing
@@ -42,14 +43,11 @@ from amldask.software.image import image
 from amldask.software.image.versions import PYTHON, installed_versions
 from amldask.software.sync.chain import Chain
 
-#: Tries at a decision, where the scheduler buys or ends a job between the look and the change.
-ATTEMPTS = 10
-
 
 class Scaling:
     """One request for a pool's size. `workers` gives nodes, min_nodes or max_nodes in workers instead.
 
-    With `on_top`, the nodes are one more job with settings of its own, and that function may alter the job.
+    With `as_one_job`, the nodes are one more job with its own settings, whose software that function chooses.
     """
 
     def __init__(
@@ -59,19 +57,21 @@ class Scaling:
         *,
         least: int = 1,
         workers: Mapping[str, int] | None = None,
-        on_top: Callable[[JobSpec], JobSpec] | None = None,
+        as_one_job: Callable[[Software], Software] | None = None,
     ) -> None:
         preflight.check_not_serverless(settings)
         self.settings, self.say = settings, once_each(say)
-        self.least, self.workers, self.on_top = least, workers or {}, on_top
+        self.least, self.workers, self.as_one_job = least, workers or {}, as_one_job
         self.added = Added(pool=settings.pool, anonymous=settings.session is None)
         self.bundles = [bundling.pack_folder(settings.code)] if settings.code else []
         self.session: Session
+        #: What the ceilings leave, once they have been read.
+        self._room: Room | None = None
 
     def open_session(self, lookup: Lookup, private: bool = False) -> Session:
         """Returns when the jobs are submitted and the scheduler, which it starts if need be, answers."""
         try:
-            with start.opened(lookup, self.say, self._check, private, bool(self.on_top)) as session:
+            with start.opened(lookup, self.say, self._check, private, bool(self.as_one_job)) as session:
                 self.added.started_scheduler = session.launched
                 self._apply()
         except BaseException:
@@ -114,11 +114,10 @@ class Scaling:
                 raise AmlDaskError(f"Nothing was submitted. {problem}")
         try:
             with self._team_lock():
-                for _ in range(ATTEMPTS - 1):
-                    with suppress(step.Outdated):
-                        return self._set_target()
-                    session.look()
-                self._set_target()
+                if self.as_one_job:
+                    self._add_job()
+                else:
+                    self._set_pool()
         except AmlDaskError as error:
             if self.added.submitted:
                 undo.take_back(session, self.added, self.say, "failure", str(error))
@@ -194,23 +193,25 @@ class Scaling:
 
     @property
     def _before(self) -> Pool:
-        return self.session.pools.get(self.settings.pool.lower()) or Pool(name=self.settings.pool)
+        return self.session.pool(self.settings.pool)
 
     def _stored(self) -> Stored:
-        return remember(self.settings, POOL_KEYS, None if self.on_top else self._before.settings)
+        return remember(self.settings, POOL_KEYS, None if self.as_one_job else self._before.wanted.settings)
 
     def _size(self, have: int, live: bool) -> tuple[Sizing, Stored]:
         """The pool's settings as they will be. It raises for what cannot work."""
         session, before, stored, compute = self.session, self._before, self._stored(), self._compute
-        if live and before.settings:
-            _refuse_changes(before.name, before.settings, stored)
+        if live and before.wanted.settings:
+            _refuse_changes(before.name, before.wanted.settings, stored)
         base, local = self.settings.model_copy(update={"pool": compute.name}), not session.backend.workspace
         sizing = Sizing(stored.over(base), compute, local, before.layout if live else None)
         if self.workers:
             stored.values |= sizing.in_nodes(self.workers)
             sizing = replace(sizing, settings=stored.over(base))
         if sizing.settings.max_nodes or sizing.settings.nodes > have:
-            others = [pool for pool in session.pools.values() if pool.adaptive and pool.key != before.key]
+            others = [
+                pool for pool in session.pools.values() if pool.wanted.adaptive and pool.key != before.key
+            ]
             fixed = [job for job in session.active() if not any(job.is_in(pool.name) for pool in others)]
             nodes = sum(job.nodes for job in fixed) + sum(pool.target.maximum for pool in others)
             preflight.check_ceiling(sizing.settings, nodes - have)
@@ -234,30 +235,33 @@ class Scaling:
         settings = settings.model_copy(update={"owner": session.owner})
         if not self.settings.given("lifetime"):  # A stored one is only cut to the ceiling.
             settings.model_fields_set.discard("lifetime")
-        return ceilings.enforce(self._team, settings, session.backend, session.name, nodes, most)
+        team = self._team
+        others = ceilings.nodes_elsewhere(session.backend, session.owner, session.name) if team.nodes else {}
+        self._room = Room(
+            session=settings.limits.nodes, team=team.nodes and team.nodes - sum(others.values())
+        )
+        return ceilings.enforce(team, settings, others, nodes, most)
 
     def _spec(self, sizing: Sizing, live: bool) -> JobSpec:
-        """For the session's scheduler, if it has one. A live pool's packages are not read again."""
+        """For the session's scheduler, if it has one."""
         session, settings = self.session, sizing.for_nodes(self.session.owner)
         share = sizing.share if sizing.local else None
-        own = self._scheduler
-        if live and self._before.spec:
-            return replace(load_spec(self._before.spec), settings=settings, share=share, tls=own.tls)
+        machines = builder.Machines(sizing.gpu, sizing.compute, self._fallback, share)
+        if live and self._before.wanted.spec:
+            return builder.rebuild(self._before.job_spec, settings, self._scheduler, machines)
         python, versions = session.client.versions() if session.scheduler == "up" else (PYTHON, {})
         versions = self._installed | {k: v for k, v in versions.items() if k in image.PINNED}
-        spec = builder.describe(settings, session.name, own.address, sizing.gpu, python, versions)
-        spec = replace(
-            spec, shared_memory=sizing.compute.shared_memory, identities=[*sizing.compute.identities]
-        )
+        stack = builder.choose_stack(settings, sizing.gpu, python, versions)
+        if self.as_one_job and session.scheduler == "up":
+            stack = stack._replace(software=self.as_one_job(stack.software))
         if settings.environment == image.HERE and not sizing.local:
             self._contents  # noqa: B018  It raises for an environment that cannot be copied.
-        spec = replace(spec, shared=self._shared, directory=os.getcwd())
-        if not sizing.local:
-            can_retry = not self.on_top and own.own
-            spec = replace(
-                spec, project=project.described(settings.with_origin(self.settings.origin), can_retry)
-            )
-        return replace(spec, share=share).bound_to(own)
+        can_retry = not self.as_one_job and self._scheduler.own
+        mount = (
+            None if sizing.local else project.described(settings.with_origin(self.settings.origin), can_retry)
+        )
+        folders = builder.Places(shared=self._shared, directory=os.getcwd(), project=mount)
+        return builder.build(settings, session.name, self._scheduler, machines, stack, folders)
 
     def _check_job(self, spec: JobSpec, buys: bool) -> None:
         """A mistake in a template, or storage that nodes cannot use, shows before anything is bought."""
@@ -270,72 +274,107 @@ class Scaling:
         if spec.settings.environment != image.HERE or (spec.share and here.obstacle()):
             return spec
         archive = None if spec.share else copying.uploaded(self._contents, self.session.backend, self.say)
-        if not self.on_top:
+        if not self.as_one_job:
             sync.follow_new_copy(self.session, self._contents, self.say)
             chain = Chain(self.session.name, spec.pool, archive["sha256"] if archive else "")
             if chain.contents() != (summary := self._contents.summary()):
                 chain.reset(summary)
-        return replace(spec, archive=archive)
+        return spec.with_uploads(archive=archive)
 
-    def _set_target(self) -> None:
-        session, added, before = self.session, self.added, self._before
-        active = [job for job in session.active(before.name) if job.state is not State.DRAINING]
-        have = 0 if self.on_top else sum(job.nodes for job in active)
-        live = not self.on_top and any(job.replaceable for job in active)
+    def _prepare(self, have: int, live: bool) -> tuple[Sizing, Stored, JobSpec]:
+        """Checks the request, and uploads what its nodes need."""
         sizing, stored = self._size(have, live)
-        settings, spec = sizing.settings, self._spec(sizing, live)
-        if other := self._fallback:
-            differs = {"shared_memory": other.shared_memory, "identities": [*other.identities]}
-            spec = replace(spec, fallback={"compute": other.name, **differs})
-        buys = (settings.max_nodes or settings.nodes) > have
+        spec = self._spec(sizing, live)
+        buys = (sizing.settings.max_nodes or sizing.settings.nodes) > have
         self._check_job(spec, buys)
         if buys:
-            self._say_set_aside(settings)
-        spec = spec if live and before.spec else self._with_copy(spec)
-        pool = Pool(name=settings.pool, layout=sizing.layout, offers=sizing.offers, price=self._compute.price)
-        pool.deadline = (lifetime := builder.lifetime(settings)) and time.time() + lifetime
-        added.pool, added.before, added.kept = pool.name, before, [job.lineage for job in active]
-        if self.on_top:
-            return self._add_on_top(pool, self.on_top(spec), sizing)
-        changed = stored.differences(before.settings) if before.settings else POOL_KEYS
-        if not before.ended and (live or ((before.adaptive or before.asleep) and "lifetime" not in changed)):
-            pool.deadline = min(filter(None, (before.deadline, pool.deadline)), default=None)
-        pool.settings, pool.spec, pool.replace = stored, dump_spec(spec), settings.replace
-        pool.target, pool.adaptive = sizing.target(have, self.say), settings.max_nodes is not None
-        pool.idle_shutdown = self.instance.idle_shutdown if self.instance else None
-        if pool.idle_shutdown and session.limits.sleep_after and not before.settings:
-            self.say(f"Warning: {kept_until(pool.idle_shutdown)}")
-        pool.fallback = Fallback(other.name, other.price, settings.fallback_after) if other else None
-        pool.fallen_back = before.fallen_back if live and pool.fallback == before.fallback else ""
-        pool.one_node_jobs = pool.adaptive or settings.at_least is not None
-        pool.config_file = str(self.settings.origin.path or "") or before.config_file
-        if not pool.adaptive and not {*changed, *self.settings.origin.given}.intersection(SIZE_KEYS):
-            pool.add(max(have - settings.nodes, 0))  # Jobs that others added are not ended unasked.
-        pool.deadline = pool.deadline if pool.target.maximum else None
-        added.nodes, added.at_least = pool.target.minimum, settings.at_least
-        fresh, ending = (
-            remember(self.settings, POOL_KEYS),
-            f" `amldask down --pool {pool.name}` forgets them.",
+            self._say_set_aside(sizing.settings)
+        return sizing, stored, spec if live and self._before.wanted.spec else self._with_copy(spec)
+
+    def _set_pool(self) -> None:
+        session, added, before = self.session, self.added, self._before
+        active = [job for job in session.active(before.name) if job.state is not State.DRAINING]
+        have = sum(job.nodes for job in active)
+        sizing, stored, spec = self._prepare(have, live=any(job.replaceable for job in active))
+        settings = sizing.settings
+        changed = stored.differences(before.wanted.settings) if before.wanted.settings else POOL_KEYS
+        wish = SetPool(
+            pool=settings.pool,
+            wanted=self._wanted(sizing, stored, spec, have),
+            room=self._room,
+            keeps_added=not {*changed, *self.settings.origin.given}.intersection(SIZE_KEYS),
+            seen=active,
+            absent=[job.name for job in active if job.status == ABSENT and job.replaceable],
+            timeout=stop.TIMEOUT,
         )
-        start.tell_reuse(f"Pool {pool.name}", fresh, self._stored(), self.say, ending)
+        if wish.wanted.idle_shutdown and session.limits.sleep_after and not before.wanted.settings:
+            self.say(f"Warning: {kept_until(wish.wanted.idle_shutdown)}")
+        fresh = remember(self.settings, POOL_KEYS)
+        ending = f" `amldask down --pool {wish.pool}` forgets them."
+        start.tell_reuse(f"Pool {wish.pool}", fresh, self._stored(), self.say, ending)
+        self._note(wish)
+        jobs = buying.set_pool(session, wish, self.say)
+        pool = session.pool(wish.pool)
+        added.nodes, added.at_least = pool.target.minimum, settings.at_least
         if message := sizing.announcement(pool, have):
             self.say(message)
-        return step.step(session, pool, settings.limits.nodes, added.submitted, self.say)
+        self._submit(spec, jobs)
+        if set(wish.absent).intersection(session.snapshot.unsent):
+            buying.stand_in(session)
+
+    def _wanted(self, sizing: Sizing, stored: Stored, spec: JobSpec, have: int) -> Wanted:
+        settings, other = sizing.settings, self._fallback
+        lifetime = builder.lifetime(settings)
+        return Wanted(
+            version=uuid.uuid4().hex,
+            settings=stored,
+            spec=dump_spec(spec),
+            target=sizing.target(have, self.say),
+            adaptive=settings.max_nodes is not None,
+            one_node_jobs=settings.max_nodes is not None or settings.at_least is not None,
+            replace=settings.replace,
+            deadline=lifetime and time.time() + lifetime,
+            config_file=str(self.settings.origin.path or "") or self._before.wanted.config_file,
+            layout=sizing.layout,
+            offers=sizing.offers,
+            price=self._compute.price,
+            fallback=Fallback(other.name, other.price, settings.fallback_after) if other else None,
+            idle_shutdown=self.instance.idle_shutdown if self.instance else None,
+        )
+
+    def _add_job(self) -> None:
+        sizing, _, spec = self._prepare(have=0, live=False)
+        wanted = Wanted(
+            version=uuid.uuid4().hex, layout=sizing.layout, offers=sizing.offers, price=self._compute.price
+        )
+        deadline = spec.lifetime and time.time() + spec.lifetime
+        alone = Pool(name=spec.pool, wanted=wanted, deadline=deadline)
+        (job,) = actions.new_jobs(alone, spec, [(sizing.settings.nodes, None)], time.time())
+        job.replaceable = False
+        self.say(f"Pool {job.pool}: {sizing.offer(job.nodes, job.deadline)}")
+        wish = AddJob(pool=job.pool, wanted=wanted, job=job, room=self._room)
+        self._note(wish)
+        self._submit(spec, buying.add_job(self.session, wish))
+
+    def _note(self, wish: SetPool | AddJob) -> None:
+        """Before the wish is stated, so that it can be taken back whatever happens next."""
+        self.added.pool = wish.pool
+        self.added.version = wish.wanted.version
+        self.added.settings = self._before.wanted.settings
+        self.added.kept = [job.lineage for job in self.session.active(wish.pool)]
+
+    def _submit(self, spec: JobSpec, jobs: list[Job]) -> None:
+        if not (jobs or self.session.pool(spec.pool).wanted.adaptive):
+            self.added.version = ""  # There is nothing to take back.
+        self.added.submitted += [job.name for job in jobs]
+        self.added.brought += [job.lineage for job in jobs]
+        self.session.submit(spec, jobs, self.session.client.read_key())
 
     def _say_set_aside(self, settings: Settings) -> None:
         """A scheduler that amldask did not start keeps its own settings."""
         honoured = () if self.session.started_here else (set_aside.IDLE, set_aside.NO_WORKERS)
         if notice := set_aside.notice(settings.env, settings.prologue, honoured):
             self.say(notice)
-
-    def _add_on_top(self, new: Pool, spec: JobSpec, sizing: Sizing) -> None:
-        """The job counts toward the pool's target while it lasts, and is never replaced."""
-        before, (job,) = self._before, actions.new_jobs(new, spec, Decision(((spec.nodes, None),)))
-        self.say(f"Pool {new.name}: {sizing.offer(job.nodes, job.deadline)}")
-        job.replaceable, new.deadline, new.settings = False, None, before.settings
-        pool = before.model_copy() if before.target.maximum else new
-        pool.add(job.nodes)
-        step.submit(self.session, pool, spec, [job], self.added.submitted)
 
 
 def _refuse_changes(pool: str, before: Stored, now: Stored) -> None:

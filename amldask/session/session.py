@@ -20,13 +20,14 @@ from amldask.control import process, tls
 from amldask.control.client import TIMEOUT, SchedulerClient
 from amldask.control.ports import is_this_machine
 from amldask.errors import AmlDaskError, SchedulerError
-from amldask.jobs import actions, causes
+from amldask.jobs import actions, causes, poller
 from amldask.model.account import closing_line
 from amldask.model.job import ABSENT, FINAL_STATUSES, UNKNOWN, Job, Reason, State, merged
 from amldask.model.pool import Pool
 from amldask.model.protocol import About, Change, Reply, Snapshot
 from amldask.model.session import Limits
 from amldask.model.spec import JobSpec
+from amldask.model.wishes import SetPool, Wish
 from amldask.settings.stored import Stored
 from amldask.store import files
 from amldask.store import record as records
@@ -57,6 +58,8 @@ class Session:
         self.about: About | None = None
         #: A scheduler that this command has started and not yet waited for.
         self.starting: subprocess.Popen[bytes] | None = None
+        #: What it has granted itself meanwhile, and has yet to tell that scheduler.
+        self.early_wishes: list[SetPool] = []
         #: What this command is to start a scheduler with, its limits included, and whether it has.
         self.start_settings: Stored | None = None
         self.launched = False
@@ -88,6 +91,9 @@ class Session:
     @property
     def live(self) -> list[Job]:
         return sorted((job for job in self.jobs.values() if job.live), key=lambda job: job.submitted)
+
+    def pool(self, name: str) -> Pool:
+        return self.pools.get(name.lower()) or Pool(name=name)
 
     def active(self, pool: str | None = None) -> list[Job]:
         """The jobs that count toward its targets."""
@@ -200,7 +206,10 @@ class Session:
         )
         names = {job.name for job in listed}
         missing = [job for job in self.live if job.name not in names]  # A listing may lack the newest.
-        self.refresh([] if self.error and len(missing) > actions.FEW else missing, may_list=False)
+        unread = [] if self.error and len(missing) > poller.FEW else missing
+        errors = poller.read(self.backend, unread, may_list=False)
+        own = [job for job in self.live if job.owner in ("", self.owner)]
+        self.learn(poller.Reading(errors, causes.explain(self.backend, own)))
 
     def _list(self) -> list[Job]:
         listed, self.listed = self.listed, None
@@ -212,9 +221,9 @@ class Session:
         self.error = listed if isinstance(listed, AmlDaskError) else None
         return [] if isinstance(listed, AmlDaskError) else listed
 
-    def refresh(self, jobs: Collection[Job], may_list: bool = True) -> None:
-        """Reads these jobs in the backend, and records every end that it has shown."""
-        errors = actions.read(self.backend, jobs, may_list)
+    def learn(self, reading: poller.Reading) -> None:
+        """Records every end that the backend has shown."""
+        errors, explained = reading
         for job in self.live:
             if self.error and job.status == ABSENT:  # A wrong workspace has no job either.
                 job.status = UNKNOWN
@@ -223,9 +232,8 @@ class Session:
             elif job.active and job.status == "Running" and not self.about and job.node_hours is None:
                 job.started = job.submitted  # No scheduler of ours saw it boot, so time in the queue counts.
         self.error = self.error or next(iter(errors.values()), None)
-        explained = causes.explain(self.backend, self.live)
-        for name, (reason, detail) in explained.items():
-            self.jobs[name].end(reason, detail, time.time())
+        for job in [job for job in self.live if job.active and job.name in explained]:
+            job.end(*explained[job.name], time.time())
         self._note_ends([job for job in self.live if job.name in explained or job.status in FINAL_STATUSES])
 
     def submit(self, spec: JobSpec, jobs: Sequence[Job], key: str | None) -> None:
@@ -250,24 +258,32 @@ class Session:
         if jobs:
             self.try_change(Change(jobs=list(jobs)))
 
-    def change(self, change: Change, timeout: float = TIMEOUT) -> Reply:
+    def change(self, change: Change, timeout: float = TIMEOUT) -> None:
         """Changes the record: through the scheduler where that writes it, and otherwise here too."""
         change.session, change.owner = self.name, self.owner
         log.debug("Session %s: %s", self.name, _summary(change))
         reply = self.client.change(change, timeout) if self.scheduler == "up" else Reply()
-        if reply.code == "refused":
-            raise AmlDaskError(reply.message)
-        if reply.code == "done":
-            self.jobs |= {job.name: job for job in change.jobs}
-            self.pools |= {pool.key: pool for pool in change.pools}
-            if self.record and not self.hosts:
-                records.edit(self.name, lambda stored: _store(stored, change), self.record)
+        if reply.refusal:
+            raise AmlDaskError(reply.refusal)
+        self.jobs |= {job.name: job for job in change.jobs}
+        if self.record and not self.hosts:
+            records.edit(self.name, lambda stored: _store(stored, change), self.record)
+
+    def wish(self, wish: Wish, timeout: float = TIMEOUT) -> Reply:
+        """Only where it `hosts`. It raises a refusal, and otherwise takes a new look."""
+        log.debug("Session %s: wishing to %s.", self.name, wish.kind)
+        reply = self.client.wish(wish, timeout)
+        if reply.refusal:
+            raise AmlDaskError(reply.refusal)
+        self.look()
+        self.jobs = {job.name: job for job in reply.submit} | self.jobs
         return reply
 
     def try_change(self, change: Change) -> bool:
         """Neither a silent scheduler nor a full disk may keep a job from ending."""
         try:
-            return self.change(change, SHORT).code == "done"
+            self.change(change, SHORT)
+            return True
         except SchedulerError as error:
             self.scheduler, self.scheduler_error, self.about = "unknown", error, None
             self.note(lambda stored: _store(stored, change))
@@ -290,10 +306,9 @@ def _store(record: Record, change: Change) -> None:
     record.limits = change.limits or record.limits
     record.code = record.code if change.code is None else change.code
     record.pools = {} if change.stop else record.pools
-    records.put(record, change.pools, change.jobs)
+    records.put(record, [], change.jobs)
 
 
 def _summary(change: Change) -> str:
-    parts = [f"pool {pool.name}: {pool.ended or f'target {tuple(pool.target)}'}" for pool in change.pools]
-    parts += [f"job {job.name}: {job.state.value}" for job in change.jobs]
+    parts = [f"job {job.name}: {job.state.value}" for job in change.jobs]
     return "; ".join(parts + ["new limits"] * bool(change.limits) + ["stop"] * bool(change.stop)) or "code"

@@ -144,7 +144,7 @@ class Sizing:
 
     def announcement(self, pool: Pool, have: int) -> str | None:
         (low, high), title = pool.target, f"Pool {pool.name}"
-        if pool.adaptive:
+        if pool.wanted.adaptive:
             return f"{title} scales with the work, from {low} up to {self.offer(high, pool.deadline)}"
         if low > have:
             lead = f" has {count(have, 'node')}; adding" if have else ":"

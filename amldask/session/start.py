@@ -34,7 +34,7 @@ def opened(
     say: Say,
     check: Callable[[Session], None] = lambda session: None,
     private: bool = False,
-    on_top: bool = False,
+    as_one_job: bool = False,
 ) -> Iterator[Session]:
     """Yields the session, locked, once `check` has passed. A new scheduler may still be `starting`.
 
@@ -60,7 +60,7 @@ def opened(
             else:
                 check(session)
                 if joining:
-                    _join(session, joining, settings, on_top)
+                    _join(session, joining, settings, as_one_job)
                 else:
                     _change_limits(session, settings, say)
         yield session
@@ -155,9 +155,6 @@ def _resume(session: Session, settings: Settings, say: Say) -> tuple[Stored, Sto
     """The scheduler's settings and the limits: those that the session had, if it was never taken down."""
     before = session.record
     kept, limits = (before.settings, before.limits) if before else (None, None)
-    if before and before.format == 1 and not before.ended and before.scheduler:
-        had_key = before.scheduler.key_url
-        kept = Stored(values={"tls": "vault"}, sources={"tls": "its record"}) if had_key else None
     if kept:  # Only a choice of the user's outlasts the scheduler, never a default that is less safe.
         kept.values["tls"] = values.tls(kept.values["tls"]) if "tls" in kept.sources else settings.tls
     fresh = remember(settings, (*SCHEDULER_KEYS, *LIMIT_KEYS))
@@ -187,7 +184,7 @@ def _undone_on_error(session: Session, say: Say) -> Iterator[None]:
         raise
 
 
-def _join(session: Session, client: SchedulerClient, settings: Settings, on_top: bool) -> None:
+def _join(session: Session, client: SchedulerClient, settings: Settings, as_one_job: bool) -> None:
     if session.process:
         raise AmlDaskError(
             f"Session {session.name} has a scheduler of its own. Leave out --scheduler or --session."
@@ -197,9 +194,9 @@ def _join(session: Session, client: SchedulerClient, settings: Settings, on_top:
             f"The scheduler at {client.shown_address} takes only nodes that have its key, which no session "
             "of yours here has. Use the AMLDASK_HOME and the workspace that it was started with."
         )
-    if not client.key and settings.tls == "vault" and not on_top:
+    if not client.key and settings.tls == "vault" and not as_one_job:
         raise AmlDaskError(f"The scheduler at {client.address} has no key. Leave out --scheduler or --tls.")
-    if (settings.budget and not on_top) or settings.max_nodes:
+    if (settings.budget and not as_one_job) or settings.max_nodes:
         raise AmlDaskError(
             "--budget and --max-nodes need the session's own scheduler. Leave out --scheduler."
         )

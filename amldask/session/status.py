@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 from amldask.control import process
 from amldask.control.dashboard import dashboard_link, tunnel_command
-from amldask.errors import BackendError
+from amldask.jobs import poller
 from amldask.model.job import ABSENT, ENDING_STATUSES, UNKNOWN, Job, State
-from amldask.model.pool import Pool
+from amldask.model.pool import Phase, Pool
 from amldask.model.protocol import Workers
 from amldask.model.words import count, duration
 from amldask.session.session import Session
@@ -56,9 +55,7 @@ def pools(session: Session, asked_azure: bool = True) -> list[dict[str, Any]]:
     wanted = [pool.name for pool in session.pools.values() if pool.target.maximum and session.hosts]
     names = {name.lower(): name for name in (*(job.pool for job in jobs), *wanted)}
     return [
-        _pool(
-            session, session.pools.get(key) or Pool(name=name), [j for j in jobs if j.is_in(key)], asked_azure
-        )
+        _pool(session, session.pool(name), [j for j in jobs if j.is_in(key)], asked_azure)
         for key, name in names.items()
     ]
 
@@ -88,20 +85,27 @@ def past(stored: Record | None, jobs: Collection[Job]) -> dict[str, Any]:
 def _pool(session: Session, pool: Pool, jobs: Sequence[Job], asked_azure: bool) -> dict[str, Any]:
     now, snapshot, counted = time.time(), session.snapshot, session.scheduler != UNKNOWN
     spent = [job for job in session.spending if job.is_in(pool.name)]
-    hours, price = sum(job.hours(now) for job in spent), pool.price or next((j.price for j in jobs), None)
-    limits = {} if pool.asleep and not jobs else dict(snapshot.countdown)
+    hours, price = (
+        sum(job.hours(now) for job in spent),
+        pool.wanted.price or next((j.price for j in jobs), None),
+    )
+    limits = {} if pool.phase is Phase.ASLEEP and not jobs else dict(snapshot.countdown)
     if deadlines := list(filter(None, (pool.deadline, *(job.deadline for job in jobs)))):
         limits["lifetime"] = max(min(deadlines) - now, 0)
     nearest = min(limits, key=limits.__getitem__, default=None)
     states = dict.fromkeys(_state(session, job, asked_azure) for job in jobs)
-    if pool.asleep and not any(job.active for job in jobs):
+    if pool.phase is Phase.ASLEEP and not any(job.active for job in jobs):
         states = {"asleep": None}
     empty = (
-        "waiting for work" if pool.adaptive else "stalled" if pool.key in snapshot.obstacles else "replacing"
+        "waiting for work"
+        if pool.wanted.adaptive
+        else "stalled"
+        if pool.key in snapshot.obstacles
+        else "replacing"
     )
     staying = [job for job in jobs if job.active and job.state is not State.DRAINING]
     target = sum(job.nodes for job in staying if session.serves(job) and session.scheduler != "gone")
-    if session.hosts and not pool.asleep:
+    if session.hosts and pool.phase is not Phase.ASLEEP:
         target = max(target, pool.target.minimum + sum(j.nodes for j in staying if j.session != session.name))
     return {
         "pool": pool.name,
@@ -112,9 +116,9 @@ def _pool(session: Session, pool: Pool, jobs: Sequence[Job], asked_azure: bool) 
         "workers": sum(snapshot.workers_of(job).count for job in jobs) if counted else None,
         "processes": pool.layout and pool.layout.processes,
         "threads": pool.layout and pool.layout.threads,
-        "min_nodes": pool.target.minimum if pool.adaptive else None,
-        "max_nodes": pool.target.maximum if pool.adaptive else None,
-        "decision": pool.decision or None,
+        "min_nodes": pool.target.minimum if pool.wanted.adaptive else None,
+        "max_nodes": pool.target.maximum if pool.wanted.adaptive else None,
+        "decision": snapshot.decisions.get(pool.key),
         "working_folder": _working_folder([snapshot.workers_of(job) for job in jobs]),
         "age": round(now - min((job.submitted for job in jobs), default=now)),
         "node_hours": round(hours, 4),
@@ -174,11 +178,7 @@ def _notes(session: Session) -> Iterator[str]:
             )
         if workers.warning:
             yield f"Pool {job.pool}: {workers.warning}"
-    for pool in sorted({job.compute or job.pool for job in session.active() if job.status == "Queued"}):
-        with suppress(BackendError):
-            yield from (
-                f"The compute {pool} reports: {error}" for error in session.backend.compute_errors(pool)
-            )
+    yield from poller.warnings(poller.compute_errors(session.backend, session.active()))
     idle, enough = snapshot.idle, min(600, IDLING * (snapshot.limits.idle_timeout or float("inf")))
     for pool, seconds in idle.items():
         if seconds - min(idle.values()) >= enough or (min(idle.values()) < 1 and seconds >= min(enough, 5)):

@@ -19,10 +19,10 @@ from amldask.errors import AmlDaskError, SchedulerError
 from amldask.jobs import actions
 from amldask.jobs.actions import Outcome
 from amldask.model.job import ABSENT, Job, Reason
-from amldask.model.pool import Pool
-from amldask.model.protocol import Change, Drain
+from amldask.model.protocol import Change, Drain, Reply
+from amldask.model.wishes import EndPool, TakeBack
 from amldask.model.words import Say, count
-from amldask.session import private_files
+from amldask.session import guest, private_files
 from amldask.session.lookup import Lookup
 from amldask.session.session import SHORT, Session, client_of
 from amldask.store import kept, record
@@ -31,6 +31,8 @@ from amldask.store.record import Record
 
 log = logging.getLogger(__name__)
 TIMEOUT = 600.0
+#: Seconds that the scheduler may take to answer a wish, beyond the time for moving data.
+ANSWER_TIME = 20.0
 BY_USER = "It was no longer wanted: `down` or close() ended it."
 
 
@@ -126,80 +128,57 @@ def _stop_nodes(session: Session, detail: str, deadline: float) -> set[str]:
     return names
 
 
-def end_pool(
-    session: Session,
-    name: str,
-    say: Say,
-    deadline: float,
-    reason: Reason = "user",
-    detail: str = BY_USER,
-    force: bool = False,
-    wait: bool = True,
-    chosen: Callable[[Job], bool] = lambda job: True,
-    then: Callable[[Pool], Pool | None] = lambda pool: None,
-) -> Outcome:
-    """Moves the data of the pool's `chosen` jobs to other workers and ends them; if it cannot move, nothing.
-
-    Afterwards the pool is what `then` makes of it, or else cleared. The caller holds the lock.
-    """
-    session.look(SHORT)
-    if session.scheduler != "up" or not session.hosts:  # Else the scheduler knows the jobs that have nodes.
-        session.observe(SHORT)
-    pool = session.pools.get(name.lower()) or Pool(name=name)
-    known = name.lower() in session.pools or any(job.is_in(name) for job in session.live)
-    if known and session.try_change(Change(pools=[pool.model_copy(update={"ended": detail})])):
-        session.look(SHORT)  # It has stopped buying, so these are all its jobs.
-    try:
-        active = [job for job in session.live if job.active and job.is_in(name) and chosen(job)]
-        move_data(session, active, f"pool {name}", say, deadline, reason, detail, force)
-    except BaseException:
-        session.try_change(Change(pools=[pool]))
-        raise
-    session.end([session.jobs[job.name] for job in active], reason, detail)
-    if known:
-        session.try_change(Change(pools=[then(pool) or Pool(name=pool.name, ended=detail)]))
-    if session.hosts:
-        session.observe(SHORT)
-    jobs = [job for job in session.live if job.is_in(name) and chosen(job)]
-    if not known and not jobs:
+def end_pool(session: Session, name: str, say: Say, deadline: float, wait: bool = True) -> Outcome:
+    """Moves the pool's data and ends it; if the data cannot move, nothing. The caller holds the lock."""
+    wish = EndPool(pool=name, detail=BY_USER, timeout=_left(deadline, 86400))
+    outcome = end_jobs_of(session, wish, lambda job: True, say, deadline if wait else 0)
+    if name.lower() not in session.pools and not (outcome.ended or outcome.remaining):
         others = ", ".join(sorted({job.pool for job in session.live})) or "none"
         say(f"Session {session.name} has no live pool {name}; it has: {others}.")
-    outcome = Outcome(ended=[job.name for job in active if _is_final(session.jobs.get(job.name))])
-    outcome.add(end_jobs(session, jobs, reason, detail, deadline if wait else 0))
-    if session.error:
-        outcome.problems.append(f"Pool {name} may have other jobs. {session.error}")
     return outcome
 
 
-def move_data(
-    session: Session,
-    jobs: Sequence[Job],
-    what: str,
-    say: Say,
-    deadline: float,
-    reason: Reason,
-    detail: str,
-    force: bool = False,
-) -> None:
-    """Drains these jobs, or raises with the reason and leaves them working."""
-    if not jobs or session.scheduler == "gone" or not session.known_client:
-        return
-    if any(session.snapshot.workers_of(job).count for job in jobs):
-        say(f"Moving the data of {what} to the other workers.")
-    timeout = _left(deadline, 30 if force else 86400)
-    request = Drain(
-        jobs=[job.name for job in jobs], reason=reason, detail=detail, timeout=timeout, force=force
-    )
+def end_jobs_of(
+    session: Session, wish: EndPool | TakeBack, is_chosen: Callable[[Job], bool], say: Say, deadline: float
+) -> Outcome:
+    """States the wish, then cancels the jobs that it has ended, and chosen ones that only Azure knows."""
+    session.look(SHORT)
+    if not session.hosts:  # Else the scheduler knows the jobs that have nodes.
+        session.observe(SHORT)
+    chosen = [job for job in session.live if job.is_in(wish.pool) and is_chosen(job)]
+    if any(session.snapshot.workers_of(job).count for job in chosen):
+        say(f"Moving the data of pool {wish.pool} to the other workers.")
+    kept_before = session.snapshot.kept_bytes
+    reply = _ask_to_end(session, wish) or guest.end(session, wish, is_chosen)
+    if session.snapshot.kept_bytes > kept_before:
+        say(session.snapshot.kept)
+    if session.hosts:
+        session.observe(SHORT)
+    jobs = [
+        job for job in session.live if job.is_in(wish.pool) and (is_chosen(job) or job.name in reply.ended)
+    ]
+    outcome = Outcome(ended=[name for name in reply.ended if _is_final(session.jobs.get(name))])
+    reason = wish.reason if isinstance(wish, TakeBack) else "user"
+    outcome.add(end_jobs(session, jobs, reason, wish.detail, deadline))
+    if session.error:
+        outcome.problems.append(f"Pool {wish.pool} may have other jobs. {session.error}")
+    return outcome
+
+
+def _ask_to_end(session: Session, wish: EndPool | TakeBack) -> Reply | None:
+    """None if the session has no scheduler of its own that answers."""
+    if not session.hosts:
+        return None
     try:
-        obstacle = str(session.scheduler_error or session.client.drain(request).message)
+        return session.wish(wish, wish.timeout + ANSWER_TIME)
     except SchedulerError as error:
-        obstacle = "" if error.gone else str(error)
-    if obstacle and not force:
-        raise AmlDaskError(
-            f"Nothing was ended, since the data of {what} could not be moved: {obstacle.rstrip('.')}. "
-            "Release the results or add another pool first; `amldask down --keep-scheduler` ends all pools "
-            "regardless."
-        )
+        session.scheduler = "gone" if error.gone else "unknown"
+        session.scheduler_error, session.about = error, None
+        return None
+    except AmlDaskError:
+        if isinstance(wish, TakeBack):  # Its jobs must end whatever the scheduler says.
+            return Reply()
+        raise
 
 
 def end_jobs(
@@ -235,11 +214,14 @@ def end_tagged(session: Session) -> tuple[list[Job], Outcome]:
         session.known_client = client_of(job) if job.scheduler else session.known_client
     session.look(SHORT)
     if (jobs := mine + others) and session.scheduler == "up":
-        pools = [Pool(name=pool.name, ended=BY_USER) for pool in session.pools.values()]
-        session.try_change(Change(pools=pools))
+        for pool in list(session.pools.values()):
+            wish = EndPool(pool=pool.name, detail=BY_USER, timeout=10, force=True)
+            with suppress(AmlDaskError):
+                _ask_to_end(session, wish) or guest.end(session, wish, lambda job: False)
         with suppress(SchedulerError):
             names = [job.name for job in jobs]
             session.client.drain(Drain(jobs=names, reason="user", detail=BY_USER, timeout=10, force=True))
+    jobs = [session.jobs.get(job.name, job) for job in jobs]
     outcome = end_jobs(session, jobs, "user", BY_USER, 0)
     if mine and not (session.started_here or session.hosts or outcome.refused):  # Its jobs were all it had.
         outcome.problems += private_files.delete(session)

@@ -45,7 +45,7 @@ def sync(session: Session, say: Say, folder: Path | None = None) -> list[str]:
         folders = dict.fromkeys([*map(Path, session.record.code), *filter(None, [folder])])
         bundles = _modules(session) + [bundling.pack_folder(each) for each in folders]
         began, changes = time.time(), Changes(session, say)
-        pools = [pool for pool in session.pools.values() if pool.spec and not pool.ended]
+        pools = [pool for pool in session.pools.values() if pool.wanted.spec and not pool.ended]
         copies = [pool for pool in pools if _chain(session, pool).contents()]
         if copies:
             contents = archive.Contents()
@@ -180,7 +180,7 @@ def _takes_code(session: Session) -> bool:
 
 
 def _archive(pool: Pool) -> str:
-    return str(((pool.spec or {}).get("archive") or {}).get("sha256", ""))
+    return str(((pool.wanted.spec or {}).get("archive") or {}).get("sha256", ""))
 
 
 def _chain(session: Session, pool: Pool) -> Chain:

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from amldask.jobs.actions import Outcome
-from amldask.model.decide import lost_jobs
 from amldask.model.job import Job, Reason
-from amldask.model.pool import Pool
+from amldask.model.pool import Phase, Pool
+from amldask.model.wishes import TakeBack
 from amldask.model.words import Say, count
 from amldask.session import stop
 from amldask.session.session import SHORT, Session
-from amldask.settings.stored import Document
+from amldask.settings.stored import Document, Stored
 
 
 class Added(Document):
@@ -25,9 +25,12 @@ class Added(Document):
     #: Whether nobody named the session, so that all of it ends with whoever started it.
     anonymous: bool = False
     pool: str
-    #: The pool as it was, once its target is about to change, and the lineages of the jobs that it had.
-    before: Pool | None = None
+    #: Once its wish may have been stated: that wish's `Wanted.version`, and the settings before it.
+    version: str = ""
+    settings: Stored | None = None
+    #: The lineages of the jobs that the pool had, and of those that the wish has brought.
     kept: list[str] = []
+    brought: list[str] = []
     #: The nodes to wait for, and the fewest that will do.
     nodes: int = 0
     at_least: int | None = None
@@ -43,32 +46,18 @@ def take_back(
     session: Session, added: Added, say: Say, reason: Reason, detail: str, timeout: float = 15
 ) -> Outcome:
     """Ends its jobs and their replacements, and puts the pool's settings back. The caller holds the lock."""
-    before, now = added.before, session.pools.get(added.pool.lower())
-    if before is None or now is None or not (added.submitted or now.adaptive):
+    if not added.version:
         return Outcome()
-    was_adaptive = before.adaptive and not before.ended
-
-    def is_added(job: Job) -> bool:
-        adapted = now.adaptive and not was_adaptive and job.replaceable and job.lineage not in added.kept
-        return adapted or job.lineage in added.submitted
-
-    def restored(pool: Pool) -> Pool:
-        nodes = sum(job.nodes for job in session.active(pool.name) if not is_added(job))
-        if not (before.ended or before.asleep or pool.ended):  # Lost nodes are still to be replaced.
-            own = [job for job in session.jobs.values() if job.is_in(pool.name) and not is_added(job)]
-            lost = sum(job.nodes for job in lost_jobs(own)) if before.replace else 0
-            nodes = max(nodes, min(nodes + lost, before.target.minimum))
-        if (was_adaptive or (before.waking and not before.ended)) and not pool.ended:
-            return before
-        if before.asleep and not (nodes or before.ended or pool.ended):
-            return before
-        if slept := {name: size for name, size in _slept(pool).items() if name not in added.submitted}:
-            return pool.fixed_at(nodes + sum(slept.values())).model_copy(update={"slept": slept})
-        return pool.fixed_at(nodes) if nodes else Pool(name=pool.name, settings=before.settings, ended=detail)
-
-    deadline = stop.after(timeout)
-    outcome = stop.end_pool(
-        session, now.name, say, deadline, reason, detail, True, chosen=is_added, then=restored
+    wish = TakeBack(
+        pool=added.pool,
+        version=added.version,
+        settings=added.settings,
+        reason=reason,
+        detail=detail,
+        timeout=min(timeout, 30),
+    )
+    outcome = stop.end_jobs_of(
+        session, wish, lambda job: job.lineage in added.brought, say, stop.after(timeout)
     )
     if reason == "failure" and outcome.remaining:
         say(f"These may exist all the same, and `amldask down` ends them: {', '.join(outcome.remaining)}.")
@@ -113,12 +102,12 @@ def end_session(session: Session, say: Say, detail: str = stop.BY_USER) -> Outco
 
 
 def _has_others(session: Session, additions: Sequence[Added]) -> bool:
-    names, pools = {n for added in additions for n in added.submitted}, {a.pool.lower() for a in additions}
-    adaptive = {key for key, pool in session.pools.items() if pool.adaptive and not pool.ended}
+    names, pools = {n for added in additions for n in added.brought}, {a.pool.lower() for a in additions}
+    adaptive = {key for key, pool in session.pools.items() if pool.wanted.adaptive and not pool.ended}
     fixed = [job for job in session.live if job.active and job.pool.lower() not in adaptive]
     lineages = {job.lineage for job in fixed}.union(*map(_slept, session.pools.values()))
     return bool(adaptive - pools or lineages - names)
 
 
 def _slept(pool: Pool) -> dict[str, int]:
-    return pool.slept if pool.asleep and not pool.ended else {}
+    return pool.slept if pool.phase is Phase.ASLEEP else {}

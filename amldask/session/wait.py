@@ -8,12 +8,14 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
-from amldask.errors import AmlDaskError, BackendError, SchedulerError
-from amldask.model.job import ABSENT, Job, State
-from amldask.model.pool import Pool
-from amldask.model.protocol import Change
+from amldask.errors import AmlDaskError, SchedulerError
+from amldask.jobs import ceilings
+from amldask.jobs.poller import Poller
+from amldask.model.job import Job, State
+from amldask.model.pool import Phase, Pool
+from amldask.model.wishes import Wake
 from amldask.model.words import Say, count, duration
-from amldask.session import once_each, step, stop, undo
+from amldask.session import buying, once_each, stop, undo
 from amldask.session.session import Session
 from amldask.session.undo import Added
 from amldask.store.files import Busy
@@ -34,23 +36,21 @@ class Watcher:
 
     def __init__(self, session: Session, say: Say) -> None:
         self.session, self.say = session, once_each(say)
-        #: What each compute last said about the nodes that it cannot give.
-        self.compute_errors: dict[str, list[str]] = {}
-        self._began = self._next_read = time.monotonic()
+        self.poller = Poller(session.backend)
+        self._began = time.time()
 
     def pause(self) -> None:
-        time.sleep(min(0.03 + (time.monotonic() - self._began) / 20, 1))
+        time.sleep(min(0.03 + (time.time() - self._began) / 20, 1))
 
     def poll(self) -> None:
-        session, now = self.session, time.monotonic()
+        session = self.session
         session.look()
         if session.scheduler == "gone" or (session.scheduler_error and session.scheduler_error.gone):
             raise SchedulerError("The scheduler has ended; `amldask logs` may say why.", gone=True)
         if session.scheduler_error:
             self.say(f"Still waiting. {session.scheduler_error}")
         coming = [job for job in session.active() if not self.is_ready(job)]
-        if now >= self._next_read and (coming or session.snapshot.backend_error):
-            self._next_read = now + session.backend.poll_interval * min(0.25 + (now - self._began) / 30, 5)
+        if self.poller.is_due and (coming or session.snapshot.backend_error):
             self._read(coming)
         for job in session.active():
             workers = session.snapshot.workers_of(job)
@@ -67,28 +67,23 @@ class Watcher:
     def _read(self, coming: list[Job]) -> None:
         session = self.session
         session.error = None
-        session.refresh(coming)
+        session.learn(self.poller.poll(coming, self._began))
         if session.error:
             self.say(f"Still waiting, though the job's status is unknown. {session.error}")
-        for pool in {job.compute or job.pool for job in coming if job.status == "Queued"}:
-            with suppress(BackendError):
-                self.compute_errors[pool] = session.backend.compute_errors(pool)
-            for error in self.compute_errors.get(pool, ()):
-                self.say(f"Warning: the compute {pool} reports: {error}")
+        for warning in self.poller.warnings:
+            self.say(f"Warning: {warning[0].lower()}{warning[1:]}")
         if any(not job.active for job in coming):
             session.look()  # The end has moved a target.
-        if session.snapshot.backend_error and not session.error:
+        if session.snapshot.backend_error and session.snapshot.unsent and session.hosts and not session.error:
             self._stand_in()
 
     def _stand_in(self) -> None:
-        """The scheduler cannot submit what it has decided, so this process does, with the user's sign-in."""
         session = self.session
-        for name in {job.pool.lower() for job in session.active() if job.status == ABSENT}:
-            try:
-                with suppress(Busy, step.Outdated), session.lock(0):
-                    step.step(session, session.pools[name], None, [], self.say)
-            except AmlDaskError as error:
-                self.say(f"Warning: {error}")
+        try:
+            with suppress(Busy), session.lock(0), ceilings.lock(ceilings.read(session.backend)):
+                buying.stand_in(session)
+        except AmlDaskError as error:
+            self.say(f"Warning: {error}")
 
     def is_ready(self, job: Job) -> bool:
         return self.session.snapshot.workers_of(job).ready
@@ -96,9 +91,10 @@ class Watcher:
     def reachable(self, pool: Pool) -> int:
         """The nodes that the pool has or will get, whatever the work."""
         session = self.session
-        buying = session.hosts and pool.key not in session.snapshot.obstacles and not pool.asleep
+        is_awake = pool.phase is not Phase.ASLEEP
+        is_buying = session.hosts and is_awake and pool.key not in session.snapshot.obstacles
         have = sum(job.nodes for job in session.active(pool.name) if job.state is not State.DRAINING)
-        return max(have, pool.target.minimum if buying or session.scheduler != "up" else 0)
+        return max(have, pool.target.minimum if is_buying or session.scheduler != "up" else 0)
 
     def progress(self, pool: str) -> str:
         jobs, snapshot = self.session.active(pool), self.session.snapshot
@@ -168,11 +164,11 @@ def wait_for_pool(
         if time.monotonic() >= deadline:
             late = f"It had not joined within {duration(timeout or 0)}."
             if got.nodes >= fewest:
-                coming = [job for job in jobs if job not in ready and job.lineage in added.submitted]
+                coming = [job for job in jobs if job not in ready and job.lineage in added.brought]
                 if complaint := stop.end_jobs(session, coming, "user", late, stop.after(15)).complaint():
                     say(complaint)
                 break
-            why = "; ".join([shown or "submitted", *watcher.compute_errors.get(pool.name, ())])
+            why = "; ".join([shown or "submitted", *watcher.poller.compute_errors.get(pool.name, ())])
             fate = "What this command submitted is cancelled" if take_back("user", late) else "Its jobs go on"
             raise AmlDaskError(
                 f"Pool {pool.name} was not ready within {duration(timeout or 0)} ({why}). {fate}. Allow more "
@@ -186,16 +182,15 @@ def wait_for_pool(
         say(f"Got {got.nodes} of the {count(added.nodes, 'node')} asked for; the rest have ended.")
     for note in session.snapshot.notes:
         say(f"Warning: {note}")
-    return size_of(session, jobs)._replace(nodes=got.nodes) if pool.adaptive else got
+    return size_of(session, jobs)._replace(nodes=got.nodes) if pool.wanted.adaptive else got
 
 
 def wake(session: Session, timeout: float | None) -> None:
     """To wait for workers is to need them. An adaptive pool still gets only its minimum."""
     if timeout is not None and timeout < BRIEF:
         return
-    for pool in [pool for pool in session.pools.values() if pool.asleep and pool.target.minimum]:
-        awake = pool.model_copy(update={"asleep": False, "waking": True})
-        session.try_change(Change(pools=[awake], jobs=session.active(pool.name), decided=True))
+    if session.hosts and any(p.phase is Phase.ASLEEP and p.target.minimum for p in session.pools.values()):
+        session.wish(Wake())
 
 
 def wait_for_workers(
@@ -208,28 +203,32 @@ def wait_for_workers(
     watcher, deadline = Watcher(session, say), time.monotonic() + (timeout or float("inf"))
     while True:
         watcher.poll()
-        have, pools = session.snapshot.worker_count, session.pools.values()
+        have = session.snapshot.worker_count
         if have >= wanted or time.monotonic() >= deadline or stopped.is_set():
             return have
         wake(session, timeout)
+        pools = session.pools.values()
         for job in [job for job in session.jobs.values() if job.reason == "failure" and job.name not in seen]:
             seen.add(job.name)
             if job.may_lack_its_mount:
                 continue
             if not (
                 job.joined
-                or (job.replaces and not any(job.lineage in pool.unmounted for pool in pools))
-                or any(pool.adaptive and job.is_in(pool.name) for pool in pools)
+                or (job.replaces and not any(job.lineage in pool.untried for pool in pools))
+                or any(pool.wanted.adaptive and job.is_in(pool.name) for pool in pools)
             ):
                 raise AmlDaskError(watcher.why_not(job.pool))
         for obstacle in filter(None, (pool.given_up for pool in pools)):
             raise AmlDaskError(obstacle)
         coming = not all(map(watcher.is_ready, session.active())) or any(
-            (pool.adaptive and not pool.ended)
+            (pool.wanted.adaptive and not pool.ended)
             or watcher.reachable(pool) > size_of(session, session.active(key)).nodes
             for key, pool in session.pools.items()
         )
         if timeout is None and session.about and not coming:
-            more = f"First call scale({wanted})."
+            obstacles = (
+                why for key, why in session.snapshot.obstacles.items() if session.pools[key].target[1]
+            )
+            more = next(obstacles, f"First call scale({wanted}).")
             raise AmlDaskError(f"The session has {count(have, 'worker')} and no more are coming. {more}")
         watcher.pause()

@@ -6,8 +6,6 @@ import hashlib
 import os
 import re
 import shutil
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from amldask.backends.azure.storage import shared_folder
@@ -15,6 +13,8 @@ from amldask.checks import preflight
 from amldask.control import tls
 from amldask.errors import AmlDaskError
 from amldask.jobs import private, render
+from amldask.model.job import SERVERLESS
+from amldask.model.session import SchedulerRecord
 from amldask.model.spec import JobSpec
 from amldask.model.words import Say
 from amldask.node.messages import Shared
@@ -29,8 +29,6 @@ from amldask.software.image.versions import installed_versions
 from amldask.standalone.snapshot import CodeSnapshot
 from amldask.store import files
 
-#: The pool of a job on serverless compute.
-SERVERLESS = "serverless"
 UNENCRYPTED = (
     "With `tls: off`, anyone who can reach the job's nodes, other jobs in their network included, can run "
     "code as the job's identity."
@@ -61,20 +59,21 @@ def within_budget(settings: Settings, weight: float, low_priority: bool) -> Sett
     return settings.model_copy(update={"lifetime": min(seconds, settings.lifetime or longest)})
 
 
-def described(settings: Settings, session: str, snapshot: CodeSnapshot, gpu: bool, say: Say) -> JobSpec:
-    versions = installed_versions()
-    # The first is for the performance report.
-    for name in ("bokeh", *["pydantic"] * snapshot.mentions("DaskManager")):
-        if version := requirements.installed_version(name):
-            versions[name] = version
-    describing = partial(builder.describe, settings, session, "", gpu, versions=versions)
-    try:
-        job = describing(matched=preflight.builds_image(settings))
-    except AmlDaskError:  # The user's lines ask for another Python or Dask. Any other mistake raises again.
-        job = describing(matched=False)
-    if job.software.python:
+def built(
+    settings: Settings,
+    session: str,
+    scheduler_id: str | None,
+    snapshot: CodeSnapshot,
+    machines: builder.Machines,
+    folders: builder.Places,
+    standalone: builder.Standalone,
+    say: Say,
+) -> JobSpec:
+    stack = _stack(settings, snapshot, machines.gpu)
+    if stack.software.python:
         preflight.check_packages(settings)
-    job = replace(job, script=snapshot.script)
+    scheduler = SchedulerRecord(address="", id=scheduler_id, tls=settings.tls)
+    job = builder.build(settings, session, scheduler, machines, stack, folders, standalone)
     if notice := set_aside.notice(settings.env, settings.prologue, [set_aside.NO_WORKERS]):
         say(notice)
     if snapshot.left_out:
@@ -89,12 +88,25 @@ def warn_of_imports(job: JobSpec, snapshot: CodeSnapshot, say: Say) -> None:
         say(f"Warning: the script imports what the nodes will lack. Add {flags}, or use `environment: here`.")
 
 
-def with_mounted_share(job: JobSpec, snapshot: CodeSnapshot) -> JobSpec:
+def _stack(settings: Settings, snapshot: CodeSnapshot, gpu: bool) -> builder.Stack:
+    versions = installed_versions()
+    # The first is for the performance report.
+    for name in ("bokeh", *["pydantic"] * snapshot.mentions("DaskManager")):
+        if version := requirements.installed_version(name):
+            versions[name] = version
+    try:
+        return builder.choose_stack(
+            settings, gpu, versions=versions, matched=preflight.builds_image(settings)
+        )
+    except AmlDaskError:  # The user's lines ask for another Python or Dask. Any other mistake raises again.
+        return builder.choose_stack(settings, gpu, versions=versions, matched=False)
+
+
+def mounted_share(settings: Settings, snapshot: CodeSnapshot) -> builder.Places:
     """The same files as `shared_path`'s URL, for nodes that cannot sign in or were not told the account."""
-    settings = job.settings
     if not snapshot.mentions("shared_path") and settings.environment != image.HERE:
-        return job
-    return replace(job, shared=Shared(root="", options={}), shared_mount=shared_folder(settings.owner))
+        return builder.Places()
+    return builder.Places(shared=Shared(root="", options={}), shared_mount=shared_folder(settings.owner))
 
 
 def rendered(
@@ -121,18 +133,20 @@ def rendered(
         within_budget(settings, 1, settings.spot),
     )
     by_size = settings.gpu is None and (settings.vm_size or "").upper().startswith("STANDARD_N")
-    job = described(
-        settings, settings.session or OFFLINE, snapshot, by_size or builder.guess_gpu(settings), say
+    machines = builder.Machines(gpu=by_size or builder.guess_gpu(settings))
+    folders = builder.Places() if component else mounted_share(settings, snapshot)
+    name = "dask_" + re.sub(r"[^a-z0-9]+", "_", script.stem.lower())[:200]
+    standalone = builder.Standalone(
+        script=snapshot.script,
+        code=f"./{folder.name}",
+        component=name if component else None,
+        results_problem="only a job of `amldask submit` mounts it",
     )
-    job = replace(job, code=f"./{folder.name}", results_problem="only a job of `amldask submit` mounts it")
-    if component:
-        job = replace(job, component="dask_" + re.sub(r"[^a-z0-9]+", "_", script.stem.lower())[:200])
-    else:
-        job = with_mounted_share(job, snapshot)
+    job = built(settings, settings.session or OFFLINE, None, snapshot, machines, folders, standalone, say)
     render.render_job(job)  # A mistake shows before anything is written.
     if settings.environment == image.HERE:
         archive = copying.saved(Contents(), file.parent, say)
-        job = replace(job, archive={**archive, "path": f"./{Path(archive['path']).name}"})
+        job = job.with_uploads(archive={**archive, "path": f"./{Path(archive['path']).name}"})
     snapshot.save(folder)
     job = _with_private_file(job, folder, say)
     if component and job.archive:

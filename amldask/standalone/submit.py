@@ -10,7 +10,6 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -22,17 +21,19 @@ from amldask.checks import storage
 from amldask.control import tls
 from amldask.errors import AmlDaskError, BackendError, require_linux
 from amldask.jobs import ceilings
+from amldask.jobs.poller import Poller
 from amldask.jobs.render import render_job
 from amldask.model import cost
-from amldask.model.job import ABSENT, Job, Reason
+from amldask.model.job import ABSENT, SERVERLESS, Job, Reason
 from amldask.model.protocol import Change
 from amldask.model.spec import JobSpec, new_session_name, secret_name
 from amldask.model.words import Say, duration, size
 from amldask.node.messages import STDERR_MARK, STDOUT_MARK
-from amldask.session import LOCAL_NOTICE, logs, stop
+from amldask.session import LOCAL_NOTICE, builder, logs, stop
 from amldask.session.lookup import Lookup
 from amldask.session.session import SHORT, Session
 from amldask.session.sizing import Sizing
+from amldask.settings import Settings
 from amldask.settings.tags import ceilings_of
 from amldask.software.copy import copying
 from amldask.software.copy.archive import Contents
@@ -63,6 +64,7 @@ class Submission:
         #: Its description, once it is uploaded.
         self.spec: JobSpec | None = None
         self.key: str | None = None
+        self.poller = Poller(lookup.backend)
 
     @property
     def job(self) -> Job:
@@ -79,20 +81,28 @@ class Submission:
                 self.settings = self.settings.model_copy(update={"tls": "vault"})
             with ceilings.lock(team):
                 nodes = self.settings.nodes
-                self.settings = ceilings.enforce(team, self.settings, backend, session.name, nodes)
+                others = ceilings.nodes_elsewhere(backend, session.owner, session.name) if team.nodes else {}
+                self.settings = ceilings.enforce(team, self.settings, others, nodes)
                 sizing = self._size()
-                spec = self._uploaded(self._describe(sizing))
-                job = Job(session=session.name, owner=session.owner, pool=spec.pool, nodes=nodes)
-                job.script, job.scheduler_id = self.snapshot.script["path"], spec.scheduler_id
-                job.private = spec.private
-                job.price, job.deadline = sizing.compute.price, spec.lifetime and time.time() + spec.lifetime
-                spec = self._with_results_mount(spec, job, sizing.compute, will_follow)
+                name = Job().name
+                spec = self._uploaded(self._build(sizing, name, will_follow))
+                job = Job(
+                    name=name,
+                    session=session.name,
+                    owner=session.owner,
+                    pool=spec.pool,
+                    nodes=nodes,
+                    script=self.snapshot.script["path"],
+                    scheduler_id=spec.scheduler_id,
+                    private=spec.private,
+                    price=sizing.compute.price,
+                    deadline=spec.lifetime and time.time() + spec.lifetime,
+                )
                 self._record(job)
             self.key = tls.new_key(spec.scheduler_id) if spec.scheduler_id else None
             if spec.tls == "vault":
-                spec = replace(
-                    spec, key_url=backend.put_secret(secret_name(str(spec.scheduler_id)), str(self.key))
-                )
+                key_url = backend.put_secret(secret_name(str(spec.scheduler_id)), str(self.key))
+                spec = spec.with_uploads(key_url=key_url)
             self.say(f"Job {job.name} of session {session.name}: {sizing.offer(nodes, job.deadline)}")
             self._submit(spec, job)
 
@@ -123,7 +133,7 @@ class Submission:
     def _size(self) -> Sizing:
         settings, backend = self.settings, self.session.backend
         if settings.serverless and not self.local:
-            compute = backend.serverless(rendering.SERVERLESS, settings.vm_size, settings.spot)
+            compute = backend.serverless(SERVERLESS, settings.vm_size, settings.spot)
         else:
             compute = backend.compute(settings.pool)
         if problem := cost.unpriced(settings.budget, compute.name, compute.price):
@@ -140,52 +150,61 @@ class Submission:
             self.say(rendering.UNENCRYPTED)
         return sizing
 
-    def _describe(self, sizing: Sizing) -> JobSpec:
+    def _build(self, sizing: Sizing, name: str, will_follow: bool) -> JobSpec:
         session, compute = self.session, sizing.compute
         settings = sizing.for_nodes(session.owner)
-        spec = rendering.described(settings, session.name, self.snapshot, sizing.gpu, self.say)
-        spec = replace(spec, shared_memory=compute.shared_memory, identities=[*compute.identities], code=".")
-        spec = replace(spec, scheduler_id=None if settings.tls == "off" else f"Scheduler-{uuid.uuid4()}")
-        spec = replace(spec, managed_identity=spec.serverless and compute.has_identity and not self.local)
-        if self.local:
-            spec = replace(spec, share=sizing.share, directory=os.getcwd())
-        else:
+        scheduler_id = None if settings.tls == "off" else f"Scheduler-{uuid.uuid4()}"
+        machines = builder.Machines(sizing.gpu, compute, share=sizing.share if self.local else None)
+        is_spread = settings.nodes > 1 and not self.local
+        problem = self._results_problem(compute, will_follow) if is_spread else ""
+        standalone = builder.Standalone(
+            script=self.snapshot.script,
+            code=".",
+            results_mount=results.mount_of(name) if is_spread and not problem else None,
+            results_problem=problem,
+        )
+        folders = self._folders(settings, compute)
+        spec = rendering.built(
+            settings, session.name, scheduler_id, self.snapshot, machines, folders, standalone, self.say
+        )
+        if not self.local:
             rendering.warn_of_imports(spec, self.snapshot, self.say)
-        spec = self._with_share(spec, compute)
         render_job(spec)  # A mistake in a template shows before anything is uploaded.
         storage.check_job(session.backend, compute, spec)
         return spec
 
-    def _with_share(self, spec: JobSpec, compute: Compute) -> JobSpec:
+    def _folders(self, settings: Settings, compute: Compute) -> builder.Places:
+        backend = self.session.backend
         if self.local or compute.has_identity:
             with suppress(AmlDaskError):
-                return replace(spec, shared=self.session.backend.shared_storage(self.session.owner))
-        if storage.nodes_problem(self.session.backend, compute):  # The mount would fail the job.
-            return spec
-        return rendering.with_mounted_share(spec, self.snapshot)
+                shared = backend.shared_storage(self.session.owner)
+                return builder.Places(shared=shared, directory=os.getcwd() if self.local else None)
+        if storage.nodes_problem(backend, compute):  # The mount would fail the job.
+            return builder.Places()
+        return rendering.mounted_share(settings, self.snapshot)
 
-    def _with_results_mount(self, spec: JobSpec, job: Job, compute: Compute, will_follow: bool) -> JobSpec:
+    def _results_problem(self, compute: Compute, will_follow: bool) -> str:
         """A mount that Azure ML refuses fails the job, so a doubtful one needs someone to submit again."""
         backend = self.session.backend
-        if spec.nodes == 1 or not isinstance(backend, AzureBackend):
-            return spec
         try:
-            is_doubtful = results.Results(backend.access).mount_needs_identity()
+            is_doubtful = (
+                isinstance(backend, AzureBackend) and results.Results(backend.access).mount_needs_identity()
+            )
         except BackendError as error:
-            return replace(spec, results_problem=str(error).rstrip("."))
+            return str(error).rstrip(".")
         if is_doubtful and not compute.has_identity:
-            return replace(spec, results_problem="the workspace's storage takes only nodes with an identity")
+            return "the workspace's storage takes only nodes with an identity"
         if is_doubtful and not will_follow:
-            return replace(spec, results_problem="in this workspace it is not mounted with --no-wait")
-        return replace(spec, results_mount=results.mount_of(job.name))
+            return "in this workspace it is not mounted with --no-wait"
+        return ""
 
     def _uploaded(self, spec: JobSpec) -> JobSpec:
         backend = self.session.backend
         if spec.settings.environment == image.HERE and not self.local:
-            spec = replace(spec, archive=copying.uploaded(Contents(), backend, self.say))
+            spec = spec.with_uploads(archive=copying.uploaded(Contents(), backend, self.say))
         with tempfile.TemporaryDirectory(prefix="amldask-") as scratch:
             self.snapshot.save(folder := Path(scratch, "code"))
-            return replace(spec, code=backend.upload_code(folder))
+            return spec.with_uploads(code=backend.upload_code(folder))
 
     def _record(self, job: Job) -> None:
         """Before the key and the job exist, so that `down` can always end both."""
@@ -211,7 +230,7 @@ class Submission:
         with self.session.lock():
             self.name = job.name
             self.session.change(Change(jobs=[job]))
-            self._submit(replace(self.spec, results_mount=None, results_problem=problem), job)
+            self._submit(self.spec.without_results_mount(problem), job)
         self._follow(deadline, progress, stdout, stderr)
 
     def _ran_no_node(self) -> bool:
@@ -230,7 +249,7 @@ class Submission:
         while True:
             session.error = None
             session.reload()  # `down` may have ended it.
-            session.refresh([self.job])
+            session.learn(self.poller.poll([self.job], since=time.time()))
             over, now = not self.job.active, time.monotonic()
             if self.job.started and self.job.node_hours is None:  # It was queued until about now.
                 self.job.started, self.job.node_hours = time.time(), 0.0
@@ -263,10 +282,7 @@ class Submission:
             time.sleep(max(backend.poll_interval, 0.1))
 
     def _explained(self, status: str) -> str:
-        errors = []
-        if status == "Queued" and not self.settings.serverless:
-            with suppress(BackendError):
-                errors = self.session.backend.compute_errors(self.job.pool)
+        errors = self.poller.compute_errors.get(self.job.pool, [])
         words = {
             "Preparing": "preparing its image",
             "Queued": "waiting for nodes",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise
@@ -57,20 +58,24 @@ def remove(session: str) -> None:
             own.unlink()
 
 
-def write(path: Path, frames: Sequence[Any]) -> None:
-    """Raises OSError, and then leaves no part behind."""
+def write(path: Path, frames: Sequence[Any]) -> int:
+    """Returns the file's checksum. Raises OSError, and then leaves no part behind."""
+    checksum = 0
     try:
         with open(path, "wb") as file:
-            file.writelines(frames)
+            for frame in frames:
+                file.write(frame)
+                checksum = zlib.crc32(frame, checksum)
     except OSError:
         with suppress(OSError):
             path.unlink()
         raise
+    return checksum
 
 
-def read(path: Path, lengths: Sequence[int]) -> list[memoryview]:
+def read(path: Path, lengths: Sequence[int], checksum: int) -> list[memoryview]:
     """Raises OSError."""
     content = memoryview(path.read_bytes())
-    if len(content) != sum(lengths):
+    if len(content) != sum(lengths) or zlib.crc32(content) != checksum:
         raise OSError(f"{path} has been changed")
     return [content[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]

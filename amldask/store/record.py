@@ -1,7 +1,7 @@
 """A session's record: what is wanted, and the jobs that may still bill.
 
 Records outlive releases. A key may be added with a default; any other change needs a new `FORMAT` and a
-migration in `_parse`.
+step in `migrations`.
 """
 
 from __future__ import annotations
@@ -11,26 +11,25 @@ import shutil
 import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from typing import Any
 
 from pydantic import Field
 
 from amldask.errors import AmlDaskError
-from amldask.model.job import Job, State, merged
+from amldask.model.job import Job, merged
 from amldask.model.pool import Pool
 from amldask.model.session import SchedulerRecord
 from amldask.settings import Workspace
 from amldask.settings.stored import Document, Stored
-from amldask.store import files, usage
+from amldask.store import files, migrations, usage
 
-FORMAT = 2
+FORMAT = 3
 #: Ended jobs that a session shows, and ended sessions on this machine that are kept.
 KEPT_JOBS, KEPT_SESSIONS = 200, 20
 
 
 class RunRecord(Document):
     script: str
-    #: The process that sees the run through, and when it started.
+    #: The process that carries the run out, and when it started.
     pid: int | None = None
     started: float | None = None
     exit_code: int | None = None
@@ -99,7 +98,7 @@ def edit(session: str, change: Callable[[Record], object], blank: Record | None 
                     path.replace(path.with_suffix(".damaged"))
             if record is not None:
                 change(record)
-                files.write_atomically(path, json.dumps(_dump(record), indent=1))
+                files.write_atomically(path, json.dumps(record.model_dump(mode="json"), indent=1))
             return record
     except OSError as error:
         raise AmlDaskError(
@@ -113,7 +112,7 @@ def put(record: Record, pools: Iterable[Pool], jobs: Collection[Job]) -> None:
     usage.append(record.session, [job for job in jobs if job.started or job.ended or job.node_hours])
     for job in jobs:
         record.jobs[job.name] = merged(record.jobs.get(job.name), job).model_copy(update={"started": None})
-        if not job.live and record.format == FORMAT:
+        if not job.live:
             del record.jobs[job.name]
 
 
@@ -131,27 +130,7 @@ def _parse(session: str) -> Record:
     version = document.get("format") if isinstance(document, dict) else None
     if isinstance(version, int) and version > FORMAT:
         raise NewerFormat(f"{path} is from a later amldask. Upgrade, or choose another --session.")
-    record = Record.model_validate(document)
+    record = Record.model_validate(migrations.upgraded(document))
     if record.session != session:
         raise ValueError("another session's record")
-    if record.format == 1:
-        _migrate(record)
     return record
-
-
-def _migrate(record: Record) -> None:
-    """A scheduler or `run` of format 1 may still write it, so `format` stays until a new scheduler starts.
-
-    What format 2 adds are keys that format 1 keeps without reading them.
-    """
-    for name, job in record.jobs.items():
-        final = (job.model_extra or {}).pop("final", False)
-        job.name, job.session, job.owner = name, job.session or record.session, job.owner or record.owner
-        job.state = State.FINAL if final else State.ENDING if job.reason else State.REQUESTED
-
-
-def _dump(record: Record) -> dict[str, Any]:
-    document = record.model_dump(mode="json")
-    for name, job in record.jobs.items() if record.format == 1 else ():
-        document["jobs"][name]["final"] = not job.live
-    return document

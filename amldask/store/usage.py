@@ -1,7 +1,7 @@
 """The usage log: what a session's jobs spent and why they ended. While the session lasts, it only grows.
 
 A line is a job as it was when its nodes started or stopped billing. While any bills, the scheduler also
-writes lines that say until when it vouches for that, so that a crash loses no spend.
+writes lines that say until when they are to count as billing, so that a crash loses no spend.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def keep_last(session: str, number: int) -> None:
 
 
 def read(session: str) -> dict[str, Job]:
-    """Each job as last logged. Those that were still billing are counted for as long as is vouched for."""
+    """Each job as last logged. Those that were still billing are counted until the last such line."""
     jobs: dict[str, Job] = {}
     until = 0.0
     with suppress(OSError), open(path(session), "rb") as file:

@@ -11,7 +11,7 @@ from typing import Any
 from distributed import Scheduler
 from distributed.deploy.adaptive_core import AdaptiveCore
 
-from amldask.model.policy import Node, PoolView, Work, decide, seconds_left, smooth_load
+from amldask.model.policy import NodeView, PoolView, Work, decide, seconds_left, smooth_load
 from benchmarks.adaptive.simulation import Pool, Prefix, Simulation, Strategy
 
 
@@ -37,7 +37,7 @@ class Policy(Strategy):
 
     def _view(self, pool: Pool, now: float) -> PoolView:
         nodes = tuple(
-            Node(m.name, now - m.ordered, m.joined, m.draining, m.busy, 0.0 if m.busy else now - m.active)
+            NodeView(m.name, now - m.ordered, m.joined, m.draining, m.busy, 0.0 if m.busy else now - m.active)
             for m in pool.machines
         )
         work = tuple(

@@ -70,7 +70,7 @@ class Restarts:
         """
         keeper, deadline = self.scheduler.keeper, time.monotonic() + seconds
         while True:
-            self.state.active_at = time.time()
+            self.state.active_at = self.state.now()
             work = self.unfinished()
             if not work:
                 await keeper.keep(self._held, lambda: not self.unfinished())
@@ -98,7 +98,7 @@ class Restarts:
             yield
         finally:
             scheduler.restarting = False
-            self.state.active_at = time.time()
+            self.state.active_at = self.state.now()
             scheduler.start_early_workers()
             release(
                 scheduler, [worker for worker in workers if scheduler.workers.get(worker.address) is worker]

@@ -119,8 +119,7 @@ class Updates(SchedulerPlugin):
                 self.packages.forget_own_modules(request, pausing)
                 code.replace_in_scheduler(NAME, new, stale=pausing)
             plugin = by_value(code.worker_plugin(NAME, new))
-            others = {name: other for name, other in scheduler.worker_plugins.items() if name != NAME}
-            scheduler.worker_plugins = {NAME: plugin, **others}  # First, since the others may need it.
+            dask_internals.put_plugin_first(scheduler, NAME, plugin)  # The others may need the code.
             self.tree, self._unsettled = new, difference
             self._adopt(versions)
             listeners = self._tell_clients(request, names, altered)
