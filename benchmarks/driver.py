@@ -1,5 +1,6 @@
 """The user's side of a comparison. It runs in our Python or the peers', and prints one figure."""
 
+import os
 import runpy
 import sys
 import time
@@ -15,7 +16,9 @@ def two_workers(kind):
     if kind == "local":
         from distributed import LocalCluster
 
-        return LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+        has_tls = os.environ.get("AMLDASK_TLS") != "off"  # As the other side has.
+        place = {"host": "127.0.0.1", "dashboard_address": None, "security": has_tls or None}
+        return LocalCluster(n_workers=2, threads_per_worker=1, **place)
     from dask_jobqueue.local import LocalCluster
 
     return LocalCluster(n_workers=2, cores=1, memory="4GB", scheduler_options={"host": "127.0.0.1"})

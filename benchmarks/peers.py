@@ -150,9 +150,12 @@ def overhead(rounds):
         with private_machine():
             return drive(sys.executable, work, cluster)
 
-    for work, title in (("flights", "the flights example"), ("rechunk", "an array rechunk")):
+    for work, title, target in (
+        ("flights", "the flights example", 1.03),
+        ("rechunk", "an array rechunk", 1.05),
+    ):
         sides = in_turn(rounds, *(lambda w=work, c=cluster: run(w, c) for cluster in ("amldask", "local")))
-        yield Row(title, "`LocalCluster`", *sides, 1.05)
+        yield Row(title, "`LocalCluster` with TLS", *sides, target)
 
 
 def first_result(rounds):

@@ -17,6 +17,7 @@ from benchmarks import setting
 from tests.support import ROOT, Cli, scheduler_process, until
 
 PROCESSES, IDLE_SECONDS = 32, 30
+PASSING_ON = ("RawListener._handle_stream", "RawListener.serve_secure")
 amldask = Cli()
 
 
@@ -27,14 +28,13 @@ def start_sampling(dask_scheduler):
 
     def sample(number, frame):
         samples["all"] += 1
-        innermost = True
+        innermost, top = True, frame
         while frame:
             path = frame.f_code.co_filename
-            if (
-                "/amldask/" in path
-                and not path.endswith(("main.py", "__main__.py"))
-                and (innermost or "server.py" not in path)
-            ):
+            is_ours = "/amldask/" in path and frame.f_code.co_name not in ("main", "<module>")
+            passes_on = path.endswith(("server.py", "listener.py")) or frame.f_code.co_qualname in PASSING_ON
+            is_in_tls = path.endswith("openssl.py") and frame is not top
+            if is_ours and (innermost or not passes_on) and not is_in_tls:
                 samples["ours"] += 1
                 return
             if "/distributed/scheduler.py" in path and frame.f_code.co_name in (

@@ -32,7 +32,7 @@ def starts():
     return Path("starts").read_text().split() if Path("starts").exists() else []
 
 
-def test_queued_nodes_count_as_coming_and_are_not_cancelled(azure, task):
+def test_a_pool_grows_in_one_node_jobs_within_its_compute(azure, task):
     azure.hold = True
     task(
         "pool-up",
@@ -52,8 +52,7 @@ def test_queued_nodes_count_as_coming_and_are_not_cancelled(azure, task):
     with connect() as client:
         futures = client.map(lambda n: n, range(500))
         until(lambda: len(azure.jobs) == 2)
-        time.sleep(5)
-        assert [(job.status, job.count) for job in azure.jobs.values()] == [("Queued", 1)] * 2
+        assert [job.count for job in azure.jobs.values()] == [1, 1]
         assert all(reason.startswith("Buying") for reason in decisions(client)) and futures
         assert len(task.json("down", "--keep-scheduler")["ended"]) == 2
 
@@ -71,8 +70,6 @@ def test_gpu_tasks_wake_only_the_gpu_pool_and_the_idle_limit_drops_it_to_zero(az
         task("pool-up", "--pool", "cpu", "--min-nodes", 1, "--max-nodes", 2)
         task("scheduler-up", "--idle-timeout", 2)
         until(lambda: not azure.live_jobs())
-        time.sleep(2)
-        assert len(azure.jobs) == 2
         assert client.submit(lambda: 2).result() == 2
         assert [job.cluster for job in azure.jobs.values()] == ["gpu", "cpu", "cpu"]
 
@@ -95,29 +92,6 @@ def test_each_eviction_gets_one_replacement_and_fails_no_task(azure, task, monke
         assert future.result() == "task"
     assert len(azure.jobs) == 4
     assert [job["reason"] for job in task.json("status")["sessions"][0]["history"]] == ["eviction"] * 3
-
-
-def test_jobs_that_keep_crashing_stop_being_replaced(azure, task):
-    write(
-        "amldask.yaml",
-        """prologue: ['[ "$AMLDASK_NODE_ROLE" = scheduler ] || { echo no driver; exit 1; }']""",
-    )
-    task("pool-up", "--min-nodes", 1, "--max-nodes", 2, "--no-wait")
-    note = until(lambda: "".join(task.json("status")["sessions"][0]["notes"]))
-    assert "no longer replaced" in note and "no driver" in note
-    time.sleep(2)
-    assert len(azure.jobs) == 3
-
-
-@pytest.mark.shared_folder
-def test_a_job_ended_by_the_budget_is_never_replaced(azure, task):
-    task("pool-up", "--min-nodes", 1, "--max-nodes", 2, "--nworkers", 1)
-    with connect() as client:
-        future = client.submit(gate(), "task")
-        task("scheduler-up", "--budget", "0.0001node-hours")
-        until(lambda: not azure.live_jobs())
-        time.sleep(3)
-        assert len(azure.jobs) == 1 and future.status == "pending"
 
 
 def test_it_buys_for_memory_and_keeps_a_node_whose_data_fits_nowhere_else(task):

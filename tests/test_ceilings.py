@@ -6,7 +6,6 @@ import time
 import pytest
 
 from amldask import AMLCluster, AmlDaskError
-from amldask.errors import BackendError
 from tests.standin.runner import iso_seconds
 from tests.support import session_status, until, write
 
@@ -107,22 +106,17 @@ def test_reap_ends_the_overdue_and_a_persons_newest_and_nothing_else(azure, task
     assert {name for name, job in azure.jobs.items() if job.cancel_requested} == doomed
 
 
-def test_waiting_for_workers_passes_no_ceiling_while_the_scheduler_is_signed_out(azure, task, quick_polls):
+def test_waiting_for_workers_passes_no_ceiling_while_the_scheduler_is_signed_out(azure, task, monkeypatch):
     azure.workspace["tags"] = {NODES: "2"}
     write("amldask.yaml", "owner: ada@a")
-    task("pool-up", "--session", "s", "--nodes", 2, "--nworkers", 1, "--sleep-after", 1)
+    with monkeypatch.context() as signed_out:
+        signed_out.setenv("MSI_SECRET", "expired")
+        task("scheduler-up", "--session", "s", "--host", "127.0.0.1", "--sleep-after", 1)
+    task("pool-up", "--session", "s", "--nodes", 2, "--nworkers", 1)
     until(lambda: not azure.live_jobs())
     other = add(azure, "other", 1)
 
-    def sign_out(dask_scheduler):
-        def refuse(*arguments, **options):
-            raise BackendError("Not signed in.", 401)
+    with AMLCluster.from_name("s") as cluster, pytest.raises(AmlDaskError, match="would pass a ceiling"):
+        cluster.wait_for_workers(2)
 
-        backend = dask_scheduler.session.backend
-        backend.tags = backend.get = backend.store_private_file = refuse
-
-    with AMLCluster.from_name("s") as cluster, cluster.get_client() as client:
-        client.run_on_scheduler(sign_out)
-        with pytest.raises(AmlDaskError, match="would pass a ceiling"):
-            cluster.wait_for_workers(2)
-        assert azure.live_jobs() == [other]
+    assert len(azure.jobs) == 2 and azure.live_jobs() == [other]

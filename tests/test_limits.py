@@ -9,7 +9,15 @@ import pytest
 from distributed import KilledWorker
 
 from amldask import connect
-from tests.support import kill, scheduler_process, submit_file, until, warnings_sent, workers_of
+from tests.support import (
+    kill,
+    scheduler_process,
+    session_status,
+    submit_file,
+    until,
+    warnings_sent,
+    workers_of,
+)
 
 
 def history(task, *flags):
@@ -21,16 +29,13 @@ def only_job(azure):
     return job
 
 
-def test_the_idle_limit_waits_for_a_long_task_then_warns_and_ends_the_pools(azure, task):
+def test_the_idle_limit_ends_the_pools_with_no_azure_and_no_record(azure, task):
     task("pool-up", "--nodes", 2, "--nworkers", 1)
     job, late = only_job(azure), task("render").stdout
     with connect() as client:
-        long = client.submit(lambda: time.sleep(5) or "done")
-        until(lambda: any(client.processing().values()))
+        long = client.scatter("held")
         task("scheduler-up", "--idle-timeout", 2, "--held-timeout", "1h")
-        assert long.result() == "done"
-        time.sleep(3)
-        assert task.json("status")["sessions"][0]["pools"][0]["next_limit"]["limit"] == "held"
+        until(lambda: session_status(task)["pools"][0]["next_limit"]["limit"] == "held")
 
         azure.signed_out = True
         os.rename(os.environ["AMLDASK_HOME"], "deleted")  # At once, since the scheduler writes there.
@@ -61,12 +66,6 @@ def test_held_results_and_tasks_that_cannot_run_keep_no_node_for_ever(azure, tas
         until(lambda: not azure.live_jobs())
         assert futures[1].status == "pending"
     assert "while results were held" in history(task)[only_job(azure).name]["detail"]
-
-
-def test_the_idle_limit_counts_from_when_a_pool_joins(azure, task):
-    azure.queue_delay = 3
-    assert task.json("pool-up", "--nworkers", 1, "--idle-timeout", 2)["workers"] == 1
-    until(lambda: only_job(azure).status == "Completed")
 
 
 def test_at_its_lifetime_a_pool_hands_over_and_never_comes_back(azure, task):

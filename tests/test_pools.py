@@ -72,6 +72,68 @@ def test_a_running_task_holds_off_the_idle_limit_and_sleep(start):
     assert session.gather(running)
 
 
+def test_the_idle_limit_counts_from_when_a_pool_joins(start):
+    session = start(idle_timeout=10 * MINUTE)
+    session.boots = False
+    session.set_pool("cpu", 1)
+    session.wait(HOUR, steps=6)
+
+    session.boots = True
+    session.wait(9 * MINUTE, steps=9)
+    assert sizes(session) == [1]
+    session.wait(5 * MINUTE, steps=5)
+    assert not session.live()
+
+
+def test_held_results_put_the_held_timeout_in_place_of_the_idle_one(start):
+    session = start(idle_timeout=MINUTE, held_timeout=HOUR)
+    session.set_pool("cpu", 1)
+    held = session.scatter("held")
+
+    session.wait(50 * MINUTE, steps=5)
+    assert sizes(session) == [1]
+    session.wait(20 * MINUTE, steps=10)
+    assert not session.live() and session.gather(held) == "held"
+
+
+def test_queued_nodes_count_as_coming_and_are_not_cancelled(start):
+    session = start()
+    session.boots = False
+    session.set_pool("cpu", 1, most=2)
+    waiting = [session.submit(abs, number) for number in range(200)]
+
+    session.wait(HOUR, steps=20)
+
+    assert [job.status for job in session.backend.jobs.values()] == ["Queued"] * 2, waiting
+
+
+def test_a_pool_whose_jobs_keep_crashing_stalls_until_it_is_asked_again(start):
+    session = start()
+    session.boots = False
+    session.backend.failure = lambda name: "No driver."
+    session.set_pool("cpu", 1, most=2)
+    for _ in range(10):
+        for job in session.live().values():
+            job.status = "Failed"
+        session.wait(MINUTE, steps=2)
+
+    assert len(session.backend.jobs) == 3 and session.pool("cpu").phase is Phase.STALLED
+    assert "no longer replaced" in session.snapshot().obstacles["cpu"]
+    session.set_pool("cpu", 1)
+    assert sizes(session) == [1] and session.pool("cpu").phase is Phase.ACTIVE
+
+
+def test_a_job_ended_by_the_budget_is_never_replaced(start):
+    session = start(budget=Budget(1, NODE_HOURS))
+    session.set_pool("cpu", 1, most=2)
+    session.wait(HOUR + MINUTE, steps=4)
+    waiting = session.submit(abs, -1)
+
+    session.wait(HOUR, steps=10)
+
+    assert len(session.backend.jobs) == 1 and not session.live() and not waiting.done()
+
+
 def test_an_adaptive_pool_whose_work_cannot_run_is_not_bought_again(start):
     session = start(idle_timeout=10 * MINUTE)
     session.set_pool("cpu", 1, most=1)
@@ -191,7 +253,7 @@ def test_a_job_that_waited_for_a_sign_in_is_put_to_the_gate_again(start):
     assert session.snapshot().unsent
     session.backend.nodes_elsewhere, session.backend.is_signed_out = 1, False
 
-    session.wait(5 * MINUTE, steps=10)
+    session.wait(10, steps=5)
 
     assert not session.live() and "would pass a ceiling" in session.snapshot().obstacles["cpu"]
 

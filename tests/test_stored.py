@@ -155,7 +155,7 @@ def test_what_a_sleeping_session_of_format_2_stored_opens_whole():
     assert pool.job_spec.settings.env == {"A": "1"} and pool.job_spec.nodes == 1
     (job,) = record.all_jobs(stored).values()
     assert job.slept and job.node_hours > 0
-    assert timeline.read("old")[0].pools["cpu"].threads > 0
+    assert timeline.read("old", stored.created)[0].pools["cpu"].threads > 0
 
 
 def test_a_job_spec_of_a_later_release_is_refused():

@@ -211,6 +211,9 @@ def test_a_scheduler_of_another_version_is_named_and_can_be_ended(task, change):
         client.run_on_scheduler(upgrade)
     assert "is of another version of amldask" in task("pool-up", code=1).stderr
     assert "is of another version of amldask" in task("status").stdout
+    if change == "about":
+        with pytest.raises(AmlDaskError, match="is of another version of amldask"):
+            connect()
     task("down")
     until(lambda: not own_processes())
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-import psutil
-
 from . import dask_internals
 
 #: The share of its memory at which Dask pauses a worker.
@@ -16,6 +14,8 @@ COPIES = 2
 
 
 def install(worker: Any) -> None:
+    import psutil  # Only now, since the launcher starts in the image's Python, which may lack it.
+
     async def amldask_measure(keys: list[Any]) -> list[int | None]:
         sizes = []
         for key in keys:

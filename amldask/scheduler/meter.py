@@ -7,7 +7,7 @@ import time
 from distributed.scheduler import WorkerState
 
 from amldask.concurrency import in_thread
-from amldask.scheduler.demand import Maps, dispatcher
+from amldask.scheduler.demand import Maps, any_task, dispatcher
 from amldask.scheduler.server import SessionScheduler
 from amldask.scheduler.state import Node
 from amldask.store import timeline
@@ -15,6 +15,8 @@ from amldask.store.timeline import Load, Stretch
 
 #: Seconds between readings, and the workers that are read in a second at most.
 INTERVAL, WORKERS_A_SECOND = 0.2, 1000
+#: While no task runs, only the workers' memory can change, so fewer are read.
+IDLE_WORKERS_A_SECOND = 50
 #: A stretch lasts this share of the session's age, from 1 to 60 seconds, so that the timeline stays small.
 STRETCH = 1 / 500
 
@@ -31,18 +33,22 @@ class Meter:
     def __init__(self, scheduler: SessionScheduler) -> None:
         self.scheduler, self.state = scheduler, (state := scheduler.session)
         self._stretch = Stretch(start=time.time(), end=time.time())
+        #: The last reading, if no task ran at it, and until when it stands for the next ones.
+        self._idle: dict[str, Load] = {}
+        self._idle_until = 0.0
         timeline.forget_before(state.record.session, state.record.created)
 
     def measure(self) -> None:
         state, stretch, now = self.state, self._stretch, time.time()
         if (seconds := now - stretch.end) <= len(state.node_of) / WORKERS_A_SECOND:
             return
-        pools: dict[str, Load] = {}
-        maps = dispatcher(self.scheduler)
-        for job in state.active():
-            for node in state.nodes_of(job):
-                share = _add(pools.setdefault(job.pool.lower(), Load()), node, maps)
-                state.busy_hours[job.name] = state.busy_hours.get(job.name, 0) + share * seconds / 3600
+        is_idle = not any_task(self.scheduler, "processing")
+        pools = self._idle if is_idle and now < self._idle_until else self._read(seconds)
+        if not is_idle:
+            self._idle_until = 0.0
+        elif pools is not self._idle:
+            self._idle = pools
+            self._idle_until = now + len(state.node_of) / IDLE_WORKERS_A_SECOND
         for name, load in pools.items():
             kept = stretch.pools.setdefault(name, Load())
             thread_seconds = kept.busy_threads + load.busy_threads * seconds
@@ -51,6 +57,17 @@ class Meter:
         stretch.end = now
         if now - stretch.start >= min(max((now - state.record.created) * STRETCH, 1), 60):
             self.finish(wait=False)
+
+    def _read(self, seconds: float) -> dict[str, Load]:
+        """Each pool's load. Each job's account gets these seconds, as far as its nodes are busy."""
+        state = self.state
+        pools: dict[str, Load] = {}
+        maps = dispatcher(self.scheduler)
+        for job in state.active():
+            for node in state.nodes_of(job):
+                share = _add(pools.setdefault(job.pool.lower(), Load()), node, maps)
+                state.busy_hours[job.name] = state.busy_hours.get(job.name, 0) + share * seconds / 3600
+        return pools
 
     def finish(self, wait: bool = True) -> None:
         """Writes the stretch, off the event loop unless the scheduler is stopping."""

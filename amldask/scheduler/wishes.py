@@ -6,6 +6,7 @@ A wish runs to its end here, so a command that is killed leaves nothing half don
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,6 +23,7 @@ from amldask.scheduler.drain import drain
 from amldask.scheduler.reconcile import Reconciler
 from amldask.scheduler.server import SessionScheduler
 
+log = logging.getLogger("amldask")
 #: Seconds for which a wish waits for an earlier one on its pool.
 TURN_TIME = 10.0
 #: How many of the latest wishes can be taken back.
@@ -95,6 +97,8 @@ class Wishes:
         decision = decide(pool, jobs, state.now(), self.pools.gate.allowance(pool))
         if decision.obstacle and pool.target.maximum:
             return Reply(refusal=f"{decision.obstacle} Nothing was changed.")
+        if decision.reason:
+            log.info("Pool %s: %s", pool.name, decision.reason)
         leaving = [job for job in jobs if job.name in decision.drain]
         if leaving:
             with self.pools.draining(wish.pool):

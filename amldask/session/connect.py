@@ -26,6 +26,7 @@ def connect(session: str | None = None, **options: Any) -> Client:
     else:
         settings = load_settings(session=session)
     found = live_session(Lookup(settings, creating=False))
+    found.client.about()  # It raises for a scheduler of another version.
     address = found.client.shown_address if options.get("security") is False else found.client.address
     client = SessionClient(address, **{"security": tls.security(found.client.key), **options})
     client._link, client._session, client._in_run = status.links(found)["dashboard"], found, bool(in_run)

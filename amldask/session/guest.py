@@ -6,6 +6,7 @@ starting or is gone. Nothing here replaces a job or puts a pool to sleep.
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable, Sequence
 
@@ -20,6 +21,8 @@ from amldask.model.words import count, not_moved
 from amldask.session.session import Session
 from amldask.store import record
 
+log = logging.getLogger(__name__)
+
 
 def set_pool(session: Session, wish: SetPool) -> Reply:
     jobs = [job for job in session.active(wish.pool) if job.state is not State.DRAINING]
@@ -27,6 +30,7 @@ def set_pool(session: Session, wish: SetPool) -> Reply:
     if wish.keeps_added:
         pool = pool.holding(sum(job.nodes for job in jobs))
     decision = decide(pool, jobs, time.time(), _allowance(session, pool, wish.room))
+    log.debug("Pool %s: %s", pool.name, decision.reason or "Nothing is to change.")
     if decision.obstacle and pool.target.maximum:
         raise AmlDaskError(f"{decision.obstacle} Nothing was changed.")
     leaving = [job for job in jobs if job.name in decision.drain]
