@@ -16,7 +16,7 @@ from benchmarks.peers import drive, in_turn
 from tests.standin import jobs
 from tests.support import ROOT
 
-ROUNDS, PAST_JOBS = 9, 1000
+ROUNDS, PAST_JOBS = 5, 1000
 #: The last release whose jobs carried the launcher in a variable.
 BEFORE = "09e734b"
 

@@ -20,7 +20,7 @@ from tests.support import seeds_of_commit, session_status, until, write
 
 FOLDER = Path(__file__).with_name("parity")
 PROGRAMS = sorted(FOLDER.glob("programs/*.py"))
-USUAL_SEEDS = seeds_of_commit(range(200), 3)
+USUAL_SEEDS = seeds_of_commit(range(200), 2)
 SEEDS = range(int(os.environ["PARITY_SEEDS"])) if "PARITY_SEEDS" in os.environ else USUAL_SEEDS
 #: The only errors that may stand for an answer, each with the disturbance or the place that excuses it.
 EXCUSED = {

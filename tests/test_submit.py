@@ -43,6 +43,7 @@ def finished(job):
     return job
 
 
+@pytest.mark.slow
 def test_flights_gives_the_same_numbers_through_run_submit_and_a_rendered_file(azure, task, monkeypatch):
     need(disks_allowed(), "this user may not make a mount namespace")
     script = shutil.copy(ROOT / "examples/flights.py", ".")

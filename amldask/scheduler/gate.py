@@ -33,6 +33,7 @@ class Gate:
         #: The team's ceiling, less the owner's nodes in other sessions.
         self._team_room: int | None = None
         self._fresh_until = 0.0
+        self._has_failed = False
         self._asking: Future[None] | None = None
 
     def allowance(self, pool: Pool, but: Job | None = None) -> Allowance:
@@ -58,9 +59,10 @@ class Gate:
         with suppress(AmlDaskError):
             self._session_ceilings[file] = read_ceilings(Path(file) if file else None).nodes
 
-    def ask_azure(self) -> Future[None] | None:
-        """Reads the team's ceiling in a thread. None if the last answer is fresh."""
-        if self.state.record.workspace is None or self.state.now() < self._fresh_until:
+    def ask_azure(self, retry: bool = False) -> Future[None] | None:
+        """Reads the team's ceiling in a thread. None if it was read lately, or without `retry`, tried."""
+        is_fresh = self.state.now() < self._fresh_until and not (retry and self._has_failed)
+        if self.state.record.workspace is None or is_fresh:
             return None
         if self._asking is None or self._asking.done():
             self._asking = in_thread(self._ask)
@@ -72,7 +74,9 @@ class Gate:
         try:
             self._team_room = ceilings.room(self.state.backend, record.owner, record.session)
             seconds = FRESH_WITHOUT if self._team_room is None else FRESH
+            self._has_failed = False
         except AmlDaskError as error:
             log.warning("The team's ceiling stays as it was last read. %s", error)
+            self._has_failed = True
         finally:
             self._fresh_until = self.state.now() + seconds

@@ -171,7 +171,7 @@ class Reconciler:
         state = self.state
         if not state.unsent_jobs():
             return
-        if asking := self.pools.gate.ask_azure():  # A retry may come long after the decision.
+        if asking := self.pools.gate.ask_azure(retry=True):  # The decision may be long past.
             await asyncio.wrap_future(asking)
         self.pools.withdraw_refused()
         failure = None
