@@ -16,7 +16,6 @@ import cloudpickle
 import dask
 import pytest
 from distributed import Client, Nanny, Scheduler, SchedulerPlugin, Worker, WorkerPlugin, get_worker, wait
-from distributed.active_memory_manager import RetireWorker
 from distributed.comm import connect
 from distributed.comm.tcp import TLSListener
 from distributed.deploy import Cluster
@@ -100,11 +99,24 @@ async def test_shuffle_participants(scheduler):
 
 
 @on_a_scheduler
-async def test_stop_retiring(scheduler):
-    manager = scheduler.extensions["amm"]
-    manager.add_policy(leaving := RetireWorker("a")), manager.add_policy(other := RetireWorker("b"))
-    dask_internals.stop_retiring(scheduler, ["a"])
-    assert leaving not in manager.policies and other in manager.policies
+async def test_put_plugin_first(scheduler):
+    dask_internals.put_plugin_first(scheduler, "code", b"")
+    assert list(scheduler.worker_plugins) == ["code", "shuffle"]
+
+
+@on_a_scheduler
+async def test_measuring_and_copying_a_result(scheduler):
+    scheduler.stream_handlers["add-keys"] = lambda **message: None  # It would have them drop the unknown key.
+    options = {"nthreads": 1, "memory_limit": "100GB", "dashboard": False}
+    async with (
+        Worker(scheduler.address, **options) as source,
+        Worker(scheduler.address, **options) as receiver,
+    ):
+        source.update_data({"key": SimpleNamespace(content=bytes(5000))}, stimulus_id="test")
+        assert on_nodes.serialised_size(source, "key") > 5000
+        assert on_nodes.serialised_size(source, "absent") is None
+        assert await on_nodes.copy_from(receiver, source.address, ["key", "absent"]) == ["key"]
+        assert on_nodes.memory_limit(receiver) > 0
 
 
 @on_a_scheduler

@@ -251,9 +251,11 @@ async def copy_from(worker: Any, source: str, keys: list[Any]) -> list[Any]:
         while True:
             await comm.write({"op": "get_data", "keys": keys, "who": worker.address, "reply": True})
             reply = await comm.read()
-            if reply["status"] == "OK":
+            if reply["status"] != "busy":
                 break
             await asyncio.sleep(0.1)
+        if reply["status"] != "OK":
+            raise RuntimeError(reply.get("exception_text"))
         await comm.write("OK")
         await comm.close()
     finally:

@@ -198,12 +198,6 @@ def shuffle_participants(scheduler: Scheduler) -> set[str]:
     }
 
 
-def stop_retiring(scheduler: Scheduler, addresses: Collection[str]) -> None:
-    """Ends the moving of data that a `retire_workers` which timed out has left going."""
-    manager = scheduler.extensions["amm"]
-    manager.policies -= {each for each in manager.policies if getattr(each, "address", None) in addresses}
-
-
 def forget_stolen(scheduler: Scheduler, worker: WorkerState) -> None:
     """Work stealing would keep every worker that it ever saw, which adds up in an adaptive pool."""
     if stealing := scheduler.extensions.get("stealing"):
