@@ -70,7 +70,7 @@ def pytest_configure(config):
         os.setsid()
     config.addinivalue_line("markers", "quick: starts no cluster; together these take under a minute")
     config.addinivalue_line(
-        "markers", "slow: further seeds or cases, which scripts/test leaves out by default"
+        "markers", "slow: further seeds, cases or examples, which scripts/test leaves out by default"
     )
     config.addinivalue_line("markers", "shared_folder: the stand-in's nodes see this test's tmp_path")
 

@@ -19,7 +19,7 @@ BULKY = """
 """
 
 
-@pytest.mark.parametrize("keep_limit", ["off", "2GB"])
+@pytest.mark.parametrize("keep_limit", [pytest.param("off", marks=pytest.mark.slow), "2GB"])
 def test_ending_a_pool_never_harms_the_one_that_stays(task, keep_limit):
     """Dask counts each of these objects as 48 bytes, and the worker that stays has room for one or two."""
     task(
@@ -40,6 +40,7 @@ def test_ending_a_pool_never_harms_the_one_that_stays(task, keep_limit):
         assert client.run(os.getpid, workers=list(process)) == process
         assert scattered.result() == "precious"
         assert [future.result().content[-1] for future in bulky] == list(range(7))
+        assert ("are discarded" in task("down").stderr) == (keep_limit != "off")
 
 
 def test_a_command_that_is_killed_while_it_ends_a_pool_leaves_nothing_half_done(task):

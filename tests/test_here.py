@@ -217,6 +217,7 @@ ANALYSIS = """
 
 
 @pytest.mark.timeout(480)
+@pytest.mark.slow
 def test_an_editable_project_groups_with_flox_and_reads_back_what_it_wrote():
     need(disks_allowed(), "this user may not make a mount namespace")
     here = Environment("distributed", "xarray", "flox", "zarr", "adlfs", "pyarrow")

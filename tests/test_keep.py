@@ -42,6 +42,7 @@ def asleep(azure, client):
     until(lambda: not client.nthreads() and not azure.live_jobs())
 
 
+@pytest.mark.slow
 def test_the_example_sleeps_reads_wakes_and_shuffles(task):
     done = subprocess.run([sys.executable, ROOT / "examples" / "sleep.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -88,6 +88,7 @@ def test_the_evaluations_run():
     assert "4 of 6 patterns gave a" in rehearse("sh", "-ec", steps, ROOT / "examples").stdout
 
 
+@pytest.mark.slow
 def test_the_trial_is_opt_in_checks_on_the_smallest_nodes_and_names_nothing(azure):
     assert subprocess.run([TRIAL], capture_output=True).returncode == 2 and not azure.requests
     azure.computes = dict(reversed(azure.computes.items()))

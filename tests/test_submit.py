@@ -252,6 +252,7 @@ def test_with_no_workspace_it_runs_here_until_its_lifetime_and_a_task_that_no_no
     until(lambda: not [each for each in own_processes() if "AMLDASK_NODE_SPEC" in each.environ()])
 
 
+@pytest.mark.slow
 def test_the_example_pipeline_runs_its_two_steps(azure, monkeypatch):
     need(disks_allowed(), "this user may not make a mount namespace")
     from azure.ai.ml import load_component, load_job

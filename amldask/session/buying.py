@@ -22,7 +22,7 @@ def set_pool(session: Session, wish: SetPool, say: Say) -> list[Job]:
     surplus = sum(job.nodes for job in staying) - wish.wanted.target.maximum
     shrinks = surplus > 0 and not (wish.wanted.adaptive or wish.keeps_added)
     if shrinks and any(session.snapshot.workers_of(job).count for job in staying):
-        say(f"Moving the data of {count(surplus, 'node')} to the other workers.")
+        say(f"Pool {wish.pool} is to lose {count(surplus, 'node')}. Any results there move first.")
     deadline = stop.after(wish.timeout)
     kept_before = session.snapshot.kept_bytes
     if session.hosts:

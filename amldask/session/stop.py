@@ -21,7 +21,7 @@ from amldask.jobs.actions import Outcome
 from amldask.model.job import ABSENT, Job, Reason
 from amldask.model.protocol import Change, Drain, Reply
 from amldask.model.wishes import EndPool, TakeBack
-from amldask.model.words import Say, count
+from amldask.model.words import Say, count, size
 from amldask.session import guest, private_files
 from amldask.session.lookup import Lookup
 from amldask.session.session import SHORT, Session, client_of
@@ -99,6 +99,8 @@ def down(
         if session.error:
             outcome.problems.append(f"Session {session.name} may have other jobs. {session.error}")
         if not keep_scheduler:
+            if session.hosts and session.snapshot.kept_bytes:
+                say(f"The kept results ({size(session.snapshot.kept_bytes)}) are discarded.")
             _stop_run(session)
             if not _stop_scheduler(session, _left(deadline, 10, 3)):
                 outcome.problems.append(f"The scheduler of session {session.name} would not stop.")
@@ -131,7 +133,10 @@ def _stop_nodes(session: Session, detail: str, deadline: float) -> set[str]:
 def end_pool(session: Session, name: str, say: Say, deadline: float, wait: bool = True) -> Outcome:
     """Moves the pool's data and ends it; if the data cannot move, nothing. The caller holds the lock."""
     wish = EndPool(pool=name, detail=BY_USER, timeout=_left(deadline, 86400))
+    had_target = bool(session.pool(name).target.maximum)
     outcome = end_jobs_of(session, wish, lambda job: True, say, deadline if wait else 0)
+    if had_target and not (outcome.ended or outcome.remaining):
+        say(f"Pool {name} had no nodes, and now gets none.")
     if name.lower() not in session.pools and not (outcome.ended or outcome.remaining):
         others = ", ".join(sorted({job.pool for job in session.live})) or "none"
         say(f"Session {session.name} has no live pool {name}; it has: {others}.")
@@ -147,7 +152,7 @@ def end_jobs_of(
         session.observe(SHORT)
     chosen = [job for job in session.live if job.is_in(wish.pool) and is_chosen(job)]
     if any(session.snapshot.workers_of(job).count for job in chosen):
-        say(f"Moving the data of pool {wish.pool} to the other workers.")
+        say(f"Nodes of pool {wish.pool} are to end. Any results there move first.")
     kept_before = session.snapshot.kept_bytes
     reply = _ask_to_end(session, wish) or guest.end(session, wish, is_chosen)
     if session.snapshot.kept_bytes > kept_before:
