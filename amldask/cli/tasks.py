@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from invoke import Collection
 
-from amldask.cli import accounts, deploy, down, download, init, status, submit, sync, up
+from amldask.cli import accounts, deploy, down, download, init, run, status, submit, sync, up
 
 namespace = Collection(
     *deploy.TASKS,
@@ -12,7 +12,7 @@ namespace = Collection(
     up.scheduler_up,
     up.pool_up,
     up.render,
-    up.run,
+    run.run,
     submit.submit,
     download.download,
     sync.sync,
