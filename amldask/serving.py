@@ -110,14 +110,13 @@ async def serve(name: str) -> None:
     periodic: dict[str, tuple[float, Callable[[], object]]] = {
         "checking": (0.5, api.check),
         "deciding": (1.0, api.step),
-        "following jobs": (0.1, api.reconciler.follow),
+        "following jobs": (0.25, api.reconciler.follow),
         "measuring the load": (INTERVAL, meter.measure),
         "trimming its log": (60.0, lambda: trim_log(files.session_folder(name) / process.LOG)),
     }
     chores = [scheduler.spawn(every(*timing, scheduler, what)) for what, timing in periodic.items()]
-    while not stopping.is_set() and scheduler.status.name == "running":
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(stopping.wait(), 0.25)
+    ends = [scheduler.spawn(stopping.wait()), scheduler.spawn(scheduler.finished())]
+    await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
     for chore in chores:
         chore.cancel()
     scheduler.end_jobs([job for job in state.active() if job.started], "user", "The scheduler was stopped.")

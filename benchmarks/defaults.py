@@ -8,11 +8,12 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from statistics import median
 
 from benchmarks import setting
 from benchmarks.keeping import row, spread
-from benchmarks.peers import drive, in_turn
+from benchmarks.peers import paired, repeating
 from tests.standin import jobs
 from tests.support import ROOT
 
@@ -22,12 +23,8 @@ BEFORE = "09e734b"
 
 
 def flights():
-    def run(tls):
-        with setting.private_machine():
-            os.environ["AMLDASK_TLS"] = tls
-            return drive(sys.executable, "flights", "amldask")
-
-    secure, plain = in_turn(ROUNDS, lambda: run("storage"), lambda: run("off"))
+    sides = (partial(repeating, "flights", "amldask", AMLDASK_TLS=tls) for tls in ("storage", "off"))
+    secure, plain = paired(ROUNDS, *sides)
     ratio = median(secure) / median(plain)
     figure = f"{spread(secure)} against {spread(plain)}, {ratio:.2f}x"
     row("the flights example, beside `tls: off`", figure, "at most 1.1x", ratio <= 1.1)

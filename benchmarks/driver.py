@@ -5,7 +5,6 @@ import runpy
 import sys
 import time
 from pathlib import Path
-from statistics import median
 
 
 def two_workers(kind):
@@ -48,17 +47,16 @@ def rate(address, threads):
 
 
 def repeated(kind, work):
-    """The median of five, after one that pays for the workers' imports."""
+    """Does the work once for each line of input, and prints how long it took."""
     with two_workers(kind) as cluster, cluster.get_client() as client:
         client.wait_for_workers(2)
-        times = []
-        for _ in range(6):
+        for _ in sys.stdin:
             began = time.perf_counter()
             work(client)
-            times.append(time.perf_counter() - began)
+            seconds = time.perf_counter() - began
             while client.who_has():  # So that no round reuses the last one's results.
                 time.sleep(0.02)
-        return median(times[1:])
+            print(seconds, flush=True)
 
 
 def flights(kind):

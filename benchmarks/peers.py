@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -145,16 +146,37 @@ def task_rate(rounds):
     yield Row("pure-Python tasks, default node", "amlhpc's one process", *sides, 1.7, "a minute", True)
 
 
-def overhead(rounds):
-    def run(work, cluster):
-        with private_machine():
-            return drive(sys.executable, work, cluster)
+@contextmanager
+def repeating(work, cluster, **variables):
+    """Yields a function that has a live cluster do the work once more, and returns the time."""
+    command = [sys.executable, DRIVER, work, cluster]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, text=True, env=os.environ | variables, **pipes) as driver:
 
+        def once():
+            print(file=driver.stdin, flush=True)
+            return float(driver.stdout.readline())
+
+        yield once
+        driver.communicate()
+
+
+def paired(rounds, ours, theirs):
+    """The machine's speed drifts by a tenth in seconds, so two live clusters take turns, four times each."""
+    times = [], []
+    for _ in range(rounds):
+        with private_machine(), ours() as our_turn, theirs() as their_turn:
+            for side, measured in zip(times, in_turn(4, our_turn, their_turn), strict=True):
+                side += measured
+    return times
+
+
+def overhead(rounds):
     for work, title, target in (
         ("flights", "the flights example", 1.03),
         ("rechunk", "an array rechunk", 1.05),
     ):
-        sides = in_turn(rounds, *(lambda w=work, c=cluster: run(w, c) for cluster in ("amldask", "local")))
+        sides = paired(rounds, partial(repeating, work, "amldask"), partial(repeating, work, "local"))
         yield Row(title, "`LocalCluster` with TLS", *sides, target)
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from amldask.model.job import Job, Reason
-from amldask.model.pool import Wanted
+from amldask.model.pool import Pool, Wanted
 from amldask.settings.stored import Document, Stored
 
 
@@ -18,6 +19,11 @@ class Room(Document):
     session: int | None = None
     #: The team's ceiling, less the owner's nodes in other sessions.
     team: int | None = None
+
+    def left(self, nodes: int) -> int | None:
+        """How many more may be bought by a session that has these."""
+        ceilings = [ceiling for ceiling in (self.session, self.team) if ceiling is not None]
+        return min(ceilings) - nodes if ceilings else None
 
 
 class SetPool(Document):
@@ -39,6 +45,11 @@ class SetPool(Document):
     #: Seconds for the data of the jobs that leave to move.
     timeout: float = 600.0
 
+    def applied_to(self, before: Pool, jobs: Collection[Job]) -> Pool:
+        """`jobs` are those of the pool's that are not on their way out."""
+        pool = before.renewed(self.pool, self.wanted, is_live=any(job.replaceable for job in jobs))
+        return pool.holding(sum(job.nodes for job in jobs)) if self.keeps_added else pool
+
 
 class AddJob(Document):
     """One job with settings of its own. It counts toward the target while it lasts, and is never replaced."""
@@ -50,6 +61,13 @@ class AddJob(Document):
     job: Job
     room: Room | None = None
 
+    def applied_to(self, before: Pool) -> Pool:
+        """The pool that the job is to join. Its target has yet to grow."""
+        if before.target.maximum:
+            return before
+        wanted = self.wanted.model_copy(update={"settings": before.wanted.settings})
+        return before.renewed(self.pool, wanted, is_live=False)
+
 
 class EndPool(Document):
     """Moves the pool's data and ends it. If the data cannot move, nothing changes, unless it is forced."""
@@ -59,6 +77,7 @@ class EndPool(Document):
     detail: str
     timeout: float
     force: bool = False
+    reason: Reason = "user"
 
 
 class TakeBack(Document):
@@ -72,6 +91,7 @@ class TakeBack(Document):
     reason: Reason
     detail: str
     timeout: float
+    force: Literal[True] = True
 
 
 class FixSize(Document):

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 
 from pydantic import TypeAdapter
 
@@ -188,8 +186,7 @@ class Api:
         owners = [job for job in state.active() if job.owner in ("", request.owner)]
         stopped = [job for job in owners if is_own or job.session == request.session]
         self.scheduler.end_jobs(stopped, "user", detail)
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self.reconciler.finish_sending(), 3)
+        await self.reconciler.finish_sending()
 
     async def drain(self, drain: str) -> str:
         """For a guest's jobs, which are in no pool of this scheduler's."""

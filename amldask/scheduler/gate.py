@@ -39,10 +39,9 @@ class Gate:
     def allowance(self, pool: Pool, but: Job | None = None) -> Allowance:
         """`but` is a job that is bought and not yet submitted, to be put to the gate again."""
         state = self.state
-        both = (self._session_ceilings.get(pool.wanted.config_file), self._team_room)
-        ceiling = min((nodes for nodes in both if nodes is not None), default=None)
+        ceilings = Room(session=self._session_ceilings.get(pool.wanted.config_file), team=self._team_room)
         own = [job for job in state.active() if state.is_own(job.session, job.owner) and job is not but]
-        room = None if ceiling is None else ceiling - sum(job.nodes for job in own)
+        room = ceilings.left(sum(job.nodes for job in own))
         return allowance_for(pool, state.limits.budget, state.jobs.values(), room, state.now())
 
     def learn(self, config_file: str | None, room: Room | None) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from contextlib import suppress
 from functools import cached_property
 
 from amldask.errors import AmlDaskError, BackendError
@@ -34,6 +35,7 @@ SUBMIT_TIME = 600.0
 WATCH_AFTER = 20.0
 #: Seconds for Azure ML to say what became of a job whose nodes have vanished.
 RESTART_TIME = 60.0
+SENDING_TIME = 3.0
 
 
 class Reconciler:
@@ -151,9 +153,10 @@ class Reconciler:
         self._retry_at = self.state.now() + min(max(self._failing_for, 2), BACK_OFF)
 
     async def finish_sending(self) -> None:
-        """So that the cancels which follow find every job."""
-        async with self._sending:
-            return
+        """Waits a moment for a submit that is under way, so that the cancels which follow find its job."""
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._sending.acquire(), SENDING_TIME)
+            self._sending.release()
 
     def _is_due(self, job: Job) -> bool:
         if job.state is State.ENDING:

@@ -60,7 +60,6 @@ class Progress:
     failures: dict[Call, str] = field(default_factory=dict)
     #: Whether it joined after calls had been left out of the list.
     incomplete: bool = False
-    repeating: asyncio.Future[None] | None = None
 
 
 class SetUp(SchedulerPlugin):
@@ -72,6 +71,8 @@ class SetUp(SchedulerPlugin):
         self._calls: dict[bytes, Call] = {}
         self._overflowed = False
         self._workers: dict[WorkerState, Progress] = {}
+        #: For each worker that is repeating calls, the end of that.
+        self._repeats: dict[WorkerState, asyncio.Future[None]] = {}
         #: Calls that clients await, and when the last one ended.
         self._awaited = 0
         self.ended_at = 0.0
@@ -79,7 +80,7 @@ class SetUp(SchedulerPlugin):
 
     @property
     def busy(self) -> bool:
-        return bool(self._awaited or self._repeats())
+        return bool(self._awaited or self._repeats)
 
     @property
     def overflow(self) -> str:
@@ -105,8 +106,8 @@ class SetUp(SchedulerPlugin):
         """Serves a `client.run`. `broadcast` sends it to the workers."""
         self._awaited += 1
         try:
-            while repeats := self._repeats():  # Earlier calls come first.
-                await asyncio.wait(repeats)
+            while self._repeats:  # Earlier calls come first.
+                await asyncio.wait(self._repeats.values())
             workers, began = list(self._workers), time.monotonic()
             replies = await broadcast()
             succeeded = all(isinstance(reply, dict) and reply["status"] == "OK" for reply in replies.values())
@@ -144,8 +145,8 @@ class SetUp(SchedulerPlugin):
                 progress.done.add(call)
             elif worker.status is not Status.init:  # It has joined meanwhile.
                 self._start(worker)
-        if repeats := self._repeats():
-            await asyncio.wait(repeats)
+        if self._repeats:
+            await asyncio.wait(self._repeats.values())
         return None
 
     # Later workers
@@ -154,11 +155,10 @@ class SetUp(SchedulerPlugin):
         """Whether a worker that is ready for tasks must wait. It is then started when its calls are done."""
         if worker.status is Status.init and self._next(worker):
             self._start(worker)
-        progress = self._workers.get(worker)
-        return bool(worker.status is Status.init and progress and progress.repeating)
+        return worker.status is Status.init and worker in self._repeats
 
     def is_repeating(self, worker: WorkerState) -> bool:
-        return bool(worker in self._workers and self._workers[worker].repeating)
+        return worker in self._repeats
 
     def failure(self, worker: WorkerState | None) -> str:
         """Why its tasks must fail. Empty for a worker that is set up as the others are."""
@@ -168,8 +168,8 @@ class SetUp(SchedulerPlugin):
         return next(iter(progress.failures.values()), self.overflow if progress.incomplete else "")
 
     def _start(self, worker: WorkerState) -> None:
-        progress = self._workers[worker]
-        progress.repeating = progress.repeating or self.scheduler.spawn(self._repeat_all(worker, progress))
+        if worker not in self._repeats:
+            self._repeats[worker] = self.scheduler.spawn(self._repeat_all(worker, self._workers[worker]))
 
     def _next(self, worker: WorkerState) -> Call | None:
         if worker not in self._workers or not self.state.limits.repeat_run:
@@ -187,7 +187,7 @@ class SetUp(SchedulerPlugin):
                     )
                 progress.done.add(call)
         finally:
-            progress.repeating = None
+            self._repeats.pop(worker, None)
             self.ended_at = self.state.now()
             if worker in self._workers and worker.status is Status.init:
                 self.scheduler.handle_worker_status_change(Status.running, worker, "amldask-set-up")
@@ -212,15 +212,13 @@ class SetUp(SchedulerPlugin):
             [worker.address], wait_for_workers=False, on_error="return", stimulus_id="amldask-set-up"
         )
 
-    def _repeats(self) -> list[asyncio.Future[None]]:
-        return [progress.repeating for progress in self._workers.values() if progress.repeating]
-
     def add_worker(self, scheduler: Any, worker: str) -> None:
         self._workers[scheduler.workers[worker]] = Progress(incomplete=self._overflowed)
 
     def remove_worker(self, scheduler: Any, worker: str, **details: Any) -> None:
         for gone in [known for known in self._workers if known.address == worker]:
             del self._workers[gone]
+            self._repeats.pop(gone, None)
 
     def restart(self, scheduler: Any) -> None:
         self._calls.clear()

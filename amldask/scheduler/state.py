@@ -221,7 +221,8 @@ class SessionState:
         jobs = [self.jobs[name].model_copy() for name in names if name in self.jobs]
         pools = [self.pools[key] for key in self._unsaved_pools]
         self._unsaved_jobs, self._unsaved_pools = set(), set()
-        live = {name: job.model_copy() for name, job in self.jobs.items() if job.live}
+        changes_record = bool(pools or jobs or not billing_until)
+        live = {name: job.model_copy() for name, job in self.jobs.items() if changes_record and job.live}
         whole = self.record.model_copy(update={"jobs": live, "pools": dict(self.pools)})
 
         def change(stored: Record) -> None:
@@ -230,7 +231,7 @@ class SessionState:
 
         def write() -> None:
             try:
-                if pools or jobs or not billing_until:
+                if changes_record:
                     usage.path(session).parent.mkdir(parents=True, exist_ok=True, mode=0o700)
                     records.edit(session, change, whole)
                 usage.append(session, [], billing_until)

@@ -9,11 +9,10 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple
 
 from amldask.model.decide import decide, lost_jobs
-from amldask.model.job import Job, Reason, State
+from amldask.model.job import Job, State
 from amldask.model.pool import Phase, Pool
 from amldask.model.protocol import Reply
 from amldask.model.wishes import AddJob, EndPool, FixSize, SetPool, StandIn, TakeBack, Wake, Wish
@@ -91,9 +90,7 @@ class Wishes:
             return self._set_after_start(wish, wish.bought)
         before = self.pools.current(wish.pool)
         jobs = [job for job in self._active(wish.pool) if job.state is not State.DRAINING]
-        pool = before.renewed(wish.pool, wanted, is_live=any(job.replaceable for job in jobs))
-        if wish.keeps_added:
-            pool = pool.holding(sum(job.nodes for job in jobs))
+        pool = wish.applied_to(before, jobs)
         decision = decide(pool, jobs, state.now(), self.pools.gate.allowance(pool))
         if decision.obstacle and pool.target.maximum:
             return Reply(refusal=f"{decision.obstacle} Nothing was changed.")
@@ -127,10 +124,8 @@ class Wishes:
         return Reply()
 
     def _add(self, wish: AddJob) -> Reply:
-        before = pool = self.pools.current(wish.pool)
-        if not before.target.maximum:
-            wanted = wish.wanted.model_copy(update={"settings": before.wanted.settings})
-            pool = before.renewed(wish.pool, wanted, is_live=False)
+        before = self.pools.current(wish.pool)
+        pool = wish.applied_to(before)
         self.pools.gate.learn(pool.wanted.config_file, wish.room)
         if refusal := self.pools.gate.allowance(pool).refuses(wish.job.nodes):
             return Reply(refusal=refusal)
@@ -143,7 +138,7 @@ class Wishes:
         if wish.pool.lower() not in self.state.pools:
             return Reply()
         with self.pools.draining(wish.pool):
-            reply = await self._drain(wish, "user", lambda job: True, wish.force)
+            reply = await self._drain(wish, lambda job: True)
             if not reply.refusal:
                 self.pools.replace(self.pools.current(wish.pool).cleared(wish.detail))
         return reply
@@ -159,27 +154,26 @@ class Wishes:
             return was_adapted or job.lineage in undo.brought
 
         with self.pools.draining(wish.pool):
-            reply = await self._drain(wish, wish.reason, is_brought, force=True)
+            reply = await self._drain(wish, is_brought)
             others = [job for job in self.state.jobs_of(pool) if not is_brought(job)]
             pool = self.pools.current(wish.pool) if self.pools.current(wish.pool).ended else pool
             self._put(_restored(pool, undo, others, wish))
         return reply
 
-    async def _drain(
-        self, wish: EndPool | TakeBack, reason: Reason, is_chosen: Callable[[Job], bool], force: bool
-    ) -> Reply:
+    async def _drain(self, wish: EndPool | TakeBack, is_chosen: Callable[[Job], bool]) -> Reply:
         ended: list[str] = []
         while jobs := list(filter(is_chosen, self._active(wish.pool))):  # A rendered job may join meanwhile.
-            if obstacle := await drain(self.scheduler, jobs, reason, wish.detail, wish.timeout, force=force):
+            obstacle = await drain(
+                self.scheduler, jobs, wish.reason, wish.detail, wish.timeout, force=wish.force
+            )
+            if obstacle:
                 return Reply(refusal=not_moved(f"pool {wish.pool}", obstacle))
             ended += [job.name for job in jobs]
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self.reconciler.finish_sending(), 3)
+        await self.reconciler.finish_sending()
         return Reply(ended=ended)
 
     def _active(self, name: str) -> list[Job]:
-        own = (job for job in self.state.active() if self.state.is_own(job.session, job.owner))
-        return [job for job in own if job.is_in(name)]
+        return [job for job in self.state.jobs_of(self.pools.current(name)) if job.active]
 
     def _put(self, pool: Pool) -> None:
         self.pools.replace(pool)

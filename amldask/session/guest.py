@@ -26,9 +26,7 @@ log = logging.getLogger(__name__)
 
 def set_pool(session: Session, wish: SetPool) -> Reply:
     jobs = [job for job in session.active(wish.pool) if job.state is not State.DRAINING]
-    pool = session.pool(wish.pool).renewed(wish.pool, wish.wanted, any(job.replaceable for job in jobs))
-    if wish.keeps_added:
-        pool = pool.holding(sum(job.nodes for job in jobs))
+    pool = wish.applied_to(session.pool(wish.pool), jobs)
     decision = decide(pool, jobs, time.time(), _allowance(session, pool, wish.room))
     log.debug("Pool %s: %s", pool.name, decision.reason or "Nothing is to change.")
     if decision.obstacle and pool.target.maximum:
@@ -47,10 +45,7 @@ def set_pool(session: Session, wish: SetPool) -> Reply:
 
 
 def add_job(session: Session, wish: AddJob) -> Reply:
-    pool = session.pool(wish.pool)
-    if not pool.target.maximum:
-        wanted = wish.wanted.model_copy(update={"settings": pool.wanted.settings})
-        pool = pool.renewed(wish.pool, wanted, is_live=False)
+    pool = wish.applied_to(session.pool(wish.pool))
     if refusal := _allowance(session, pool, wish.room).refuses(wish.job.nodes):
         raise AmlDaskError(refusal)
     session.change(Change(jobs=[wish.job]))
@@ -60,14 +55,11 @@ def add_job(session: Session, wish: AddJob) -> Reply:
 
 def end(session: Session, wish: EndPool | TakeBack, is_chosen: Callable[[Job], bool]) -> Reply:
     """Ends the pool's chosen jobs. If that is all of them, the pool ends too."""
-    is_undo = isinstance(wish, TakeBack)
-    reason = wish.reason if isinstance(wish, TakeBack) else "user"
-    force = wish.force if isinstance(wish, EndPool) else True
     jobs = [job for job in session.live if job.active and job.is_in(wish.pool) and is_chosen(job)]
-    _drain(session, jobs, f"pool {wish.pool}", reason, wish.detail, wish.timeout, force)
+    _drain(session, jobs, f"pool {wish.pool}", wish.reason, wish.detail, wish.timeout, wish.force)
     pool = session.pool(wish.pool)
     nodes = sum(job.nodes for job in session.active(wish.pool))
-    if is_undo and nodes:
+    if isinstance(wish, TakeBack) and nodes:
         _store(session, pool.fixed_at(nodes), may_fail=True)
     elif pool.key in session.pools:
         settings = wish.settings if isinstance(wish, TakeBack) else None
@@ -76,9 +68,7 @@ def end(session: Session, wish: EndPool | TakeBack, is_chosen: Callable[[Job], b
 
 
 def _allowance(session: Session, pool: Pool, room: Room | None) -> Allowance:
-    both = (room.session, room.team) if room else ()
-    ceiling = min((nodes for nodes in both if nodes is not None), default=None)
-    left = None if ceiling is None else ceiling - sum(job.nodes for job in session.active())
+    left = room.left(sum(job.nodes for job in session.active())) if room else None
     return allowance_for(pool, session.limits.budget, session.spending, left, time.time())
 
 

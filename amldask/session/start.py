@@ -230,8 +230,7 @@ def _change_limits(session: Session, settings: Settings, say: Say) -> None:
     if limits != session.record.limits:
         session.change(Change(limits=limits))
     for key in limits.differences(before):
-        say(
-            f"Session {session.name} now has {setting(key, limits.values[key])} (from {limits.sources[key]})."
-        )
+        source = "" if limits.sources[key] == flag(key) else f" (from {limits.sources[key]})"
+        say(f"Session {session.name} now has {setting(key, limits.values[key])}{source}.")
     tell_reuse(f"Session {session.name}", remember(settings, LIMIT_KEYS), limits, say)
     session.look()

@@ -208,10 +208,12 @@ def pool_row(pool: dict[str, Any]) -> list[str]:
     conditions = {"idle": "if idle, ", "sleep": "if idle, ", "held": "if idle with results, "}
     what = conditions.get(limit["limit"]) if limit else ""
     when = limit and f"{'sleeps' if limit['limit'] == 'sleep' else 'ends'} in {duration(limit['seconds'])}"
+    wanted = max(pool["nodes"], pool["target_nodes"])
+    nodes = f"{UNKNOWN if joined is None else joined} of {wanted}" if wanted else "0"
     return [
         pool["pool"],
         pool["state"],
-        f"{UNKNOWN if joined is None else joined} of {max(pool['nodes'], pool['target_nodes'])}{bounds}",
+        f"{nodes}{bounds}",
         UNKNOWN if joined is None else f"{pool['workers']:,}",
         duration(pool["age"]),
         f"{pool['node_hours']:.2f}",

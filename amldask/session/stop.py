@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 TIMEOUT = 600.0
 #: Seconds that the scheduler may take to answer a wish, beyond the time for moving data.
 ANSWER_TIME = 20.0
-BY_USER = "It was no longer wanted: `down` or close() ended it."
+BY_USER = "`down` or close() ended it."
 
 
 def after(seconds: float) -> float:
@@ -163,8 +163,7 @@ def end_jobs_of(
         job for job in session.live if job.is_in(wish.pool) and (is_chosen(job) or job.name in reply.ended)
     ]
     outcome = Outcome(ended=[name for name in reply.ended if _is_final(session.jobs.get(name))])
-    reason = wish.reason if isinstance(wish, TakeBack) else "user"
-    outcome.add(end_jobs(session, jobs, reason, wish.detail, deadline))
+    outcome.add(end_jobs(session, jobs, wish.reason, wish.detail, deadline))
     if session.error:
         outcome.problems.append(f"Pool {wish.pool} may have other jobs. {session.error}")
     return outcome
