@@ -37,6 +37,13 @@ def watch_classes(on_send: Callable[[type], None], may_fill: Callable[[type], bo
     module._class_setstate = fill
 
 
+def deserialise(header: dict[str, Any], frames: list[Any]) -> Any:
+    """A result as a worker sent it to the scheduler."""
+    from distributed.protocol import Serialized, dumps, loads
+
+    return loads(dumps({"result": Serialized(header, frames)}))["result"]
+
+
 def scheduler_identity(client: Any) -> dict[str, Any]:
     """What the scheduler last said of itself. Unlike `scheduler_info`, it never asks."""
     return dict(client._scheduler_identity)

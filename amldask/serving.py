@@ -10,6 +10,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import dask.config
@@ -17,6 +18,7 @@ import dask.config
 from amldask.control import process, tls
 from amldask.control.ports import host_and_port
 from amldask.node.prepare import raise_open_files
+from amldask.scheduler import task_times
 from amldask.scheduler.api import Api
 from amldask.scheduler.meter import INTERVAL, Meter
 from amldask.scheduler.server import SessionScheduler
@@ -81,7 +83,6 @@ async def serve(name: str) -> None:
     host, port = host_and_port(own.address)
     state = SessionState(stored)
     state.key = key
-    kept.remove(name)  # Those of a scheduler that crashed.
     scheduler = SessionScheduler(
         state,
         own.id,
@@ -112,6 +113,7 @@ async def serve(name: str) -> None:
         "deciding": (1.0, api.step),
         "following jobs": (0.25, api.reconciler.follow),
         "measuring the load": (INTERVAL, meter.measure),
+        "saving the tasks' times": (task_times.INTERVAL, scheduler.task_times.save),
         "trimming its log": (60.0, lambda: trim_log(files.session_folder(name) / process.LOG)),
     }
     chores = [scheduler.spawn(every(*timing, scheduler, what)) for what, timing in periodic.items()]
@@ -121,11 +123,12 @@ async def serve(name: str) -> None:
         chore.cancel()
     scheduler.end_jobs([job for job in state.active() if job.started], "user", "The scheduler was stopped.")
     meter.finish()
+    await scheduler.task_times.save()
     await state.save()
     with suppress(asyncio.TimeoutError):
         await asyncio.wait_for(scheduler.close(reason="amldask"), 5)
     chain.clear(name)
-    kept.remove(name)
+    await scheduler.keeper.disk.after_deletions(partial(kept.tidy, name))
     tls.key_path(name).unlink(missing_ok=True)
     log.info("Session %s: the scheduler has stopped.", name)
 

@@ -55,6 +55,7 @@ QUICK = (
     "package",
     "policy",
     "pools",
+    "progress",
     "remember",
     "render",
     "settings",

@@ -132,6 +132,7 @@ class InProcess:
             await asyncio.gather(*(self._close(job) for job in self.backend.jobs.values()))
             await self.state.save()
             await self.scheduler.close()
+            await self.scheduler.keeper.disk.after_deletions()
             for task in asyncio.all_tasks() - {asyncio.current_task()}:
                 task.cancel()
 
@@ -140,7 +141,7 @@ class InProcess:
 
     # What commands do
 
-    def set_pool(self, name, nodes, most=None, lifetime=None):
+    def set_pool(self, name, nodes, most=None, lifetime=None, project=None):
         """Returns the reply and the wish. With `most` the pool is adaptive."""
         settings = Settings(pool=name, owner=OWNER, tls="off")
         spec = builder.build(settings, SESSION, self.own, builder.Machines(gpu=False), STACK)
@@ -153,6 +154,7 @@ class InProcess:
             deadline=lifetime and self.time + lifetime,
             layout=Layout(1, 1, 0),
             offers={f"pool-{name}": 1},
+            config_file=project and f"{project}/amldask.yaml",
         )
         wish = SetPool(pool=name, wanted=wanted, room=Room(team=self._team_room()), timeout=20)
         return self.wish(wish), wish
@@ -194,6 +196,20 @@ class InProcess:
             return future
 
         return self.run(submit())
+
+    def compute(self, collection):
+        future = self.client.compute(collection)
+        self.until(lambda: future.key in self.scheduler.tasks)
+        return future
+
+    def until(self, condition):
+        """Lets the workers and the client go on, while the clock stands still."""
+
+        async def wait():
+            while not condition():
+                await asyncio.sleep(0.002)
+
+        self.run(wait())
 
     def gather(self, futures):
         return self.run(self.client.gather(futures))

@@ -53,9 +53,8 @@ def test_the_example_sleeps_reads_wakes_and_shuffles(task):
 
 
 def test_a_sleeping_session_serves_its_results_and_wakes_what_is_needed_if_signed_in(azure, task):
-    azure.computes["login"]["properties"]["properties"]["idleTimeBeforeShutdown"] = "PT30M"
     limits = ("--keep-directory", "disk", "--lifetime", "1h", "--sleep-after", "1h")
-    assert "idle shutdown stops it after 30m" in task("pool-up", *SMALL, "--tls", *limits).stderr
+    task("pool-up", *SMALL, "--tls", *limits)
     task("pool-up", *SMALL, "--pool", "big", "--resources", "licence=1")
     with connect() as client:
         (futures, values), scattered = noise(client, 6), client.scatter({"a": b"one", "b": b"two"})
@@ -66,7 +65,7 @@ def test_a_sleeping_session_serves_its_results_and_wakes_what_is_needed_if_signe
         assert [(pool["state"], pool["target_nodes"]) for pool in status["pools"]] == [("asleep", 0)] * 2
         assert status["kept_bytes"] == sum(path.stat().st_size for path in kept_files("disk")) > 60_000
         for text in (warnings_sent(client), status["notes"][-1]):
-            assert "end with the scheduler, and this instance's idle shutdown" in text
+            assert "Kept on the scheduler's machine: 8 results" in text
         assert all(future.status == "finished" for future in futures)
         assert client.gather(futures) == client.gather(futures, direct=True) == values
         assert client.nthreads() == client.has_what() == {} and DaskManager(client).num_workers == 0
@@ -120,7 +119,7 @@ def test_a_scatter_a_map_and_a_wait_wake_a_session_whose_maker_still_ends_it(tas
         scattered = client.scatter(b"data", timeout=0.1)
         computed = client.submit(len, scattered)
         until(lambda: computed.done() and not client.nthreads())
-        (file,) = [path for path in kept_files() if path.read_bytes() != b"data"]
+        (file,) = [path for path in kept_files() if not path.read_bytes().endswith(b"data")]
         file.unlink()
         assert computed.result() == 4 and "1 kept result cannot be read" in warnings_sent(client)
         until(lambda: not client.nthreads())

@@ -8,20 +8,24 @@ import json
 import os
 import random
 import re
+import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from amldask.control.client import SchedulerClient
 from tests.parity.harness import MARK, UNLOADED_EDIT
-from tests.support import seeds_of_commit, session_status, until, write
+from tests.support import BIN, kill, scheduler_process, seeds_of_commit, session_status, until, write
 
 FOLDER = Path(__file__).with_name("parity")
 PROGRAMS = sorted(FOLDER.glob("programs/*.py"))
 USUAL_SEEDS = seeds_of_commit(range(200), 2)
 SEEDS = range(int(os.environ["PARITY_SEEDS"])) if "PARITY_SEEDS" in os.environ else USUAL_SEEDS
+#: The share of the seeds whose scheduler is killed, and whose program is then resumed.
+RESUMED = 0.2
 #: The only errors that may stand for an answer, each with the disturbance or the place that excuses it.
 EXCUSED = {
     "evict": re.compile(r"was lost with its node.*Scatter it again", re.DOTALL),
@@ -35,6 +39,14 @@ def start(program, mode, folder):
     return subprocess.Popen(
         [sys.executable, FOLDER / "harness.py", mode, program], cwd=folder, text=True, **pipes
     )
+
+
+def start_run(program, *flags):
+    """Its errors go to a file."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    command = [BIN / "amldask", "run", FOLDER / "harness.py", *map(str, flags), "--", "session", program]
+    with open(Path.home() / "run.log", "w") as log:
+        return subprocess.Popen(command, text=True, stderr=log, **pipes)
 
 
 def messages(process):
@@ -92,6 +104,27 @@ class Disturbances:
     ALL = (nothing, sleep, sleep, evict, evict, grow, shrink, edit, sync, edit_and_sync, failed_command)
 
 
+def kill_and_resume(program, flags, picks):
+    """Runs it under `run`, kills the scheduler at a step once results are kept, and returns the resumed run."""
+    flags = ("--session", "s", "--keep-every", 0.1, *flags)
+    running = start_run(program, *flags)
+    steps = picks.randint(1, program.read_text().count("step()"))
+    for kind, _ in messages(running):
+        steps -= kind == "step"
+        if not steps:
+            break
+        if kind == "step":
+            print(file=running.stdin, flush=True)
+    time.sleep(picks.random() * 1.5)
+    kill(scheduler_process())
+    running.terminate()
+    assert running.wait()
+    for made in Path.cwd().iterdir():  # In one process too, the program could not write some of these twice.
+        if made.suffix == ".zarr" or made.name == "out":
+            shutil.rmtree(made)
+    return start_run(program, "--resume", *flags)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_same_answer_as_in_one_process(azure, task, tmp_path, monkeypatch, seed):
     program, picks = PROGRAMS[seed % len(PROGRAMS)], random.Random(seed)
@@ -105,23 +138,34 @@ def test_the_same_answer_as_in_one_process(azure, task, tmp_path, monkeypatch, s
         excuses.append("off the share")
     write("notes.txt", "")
     code = picks.choice([(), ("--code", ".")])
-    task("pool-up", "--nworkers", picks.choice([1, 2]), "--nthreads", 1, *packages, *code)
+    flags = ("--nworkers", picks.choice([1, 2]), "--nthreads", 1, *packages, *code)
     right = list(messages(alone))
     assert alone.wait() == 0 and right
 
-    disturbances, story, got = Disturbances(azure, task, picks), [], []
-    running = start(program, "session", Path.cwd())
+    story, got = [], []
+    if picks.random() < RESUMED:
+        story.append("kill and resume")
+        running = kill_and_resume(program, flags, picks)
+    else:
+        task("pool-up", *flags)
+        running = start(program, "session", Path.cwd())
     for kind, value in messages(running):
         if kind == "step":
             for disturb in picks.choices(Disturbances.ALL, k=picks.choice([1, 1, 2])):
                 story.append(disturb.__name__)
                 print(program.stem, story)
-                disturb(disturbances, value)
+                disturb(Disturbances(azure, task, picks), value)
             print(file=running.stdin, flush=True)
         else:
             got.append([kind, value])
     running.wait()
 
+    if story == ["kill and resume"] and not got and "save(" in program.read_text():
+        assert (
+            "cannot be resumed, since this has changed:\n  the module"
+            in (Path.home() / "run.log").read_text()
+        )
+        return
     if got and got[-1][0] == "error":
         assert any(EXCUSED[name].search(got[-1][1]) for name in EXCUSED.keys() & {*story, *excuses}), (
             got,

@@ -265,9 +265,10 @@ def test_a_damaged_kept_file_is_computed_again_and_never_served(start):
     session.gather(zeros)
     session.wait(2 * MINUTE)
     (file,) = session.scheduler.keeper.files.values()
-    content = bytearray(file.path.read_bytes())
+    path = session.scheduler.keeper.disk.path(file)
+    content = bytearray(path.read_bytes())
     content[500] ^= 1
-    file.path.write_bytes(content)
+    path.write_bytes(content)
 
     assert session.run(session.scheduler.keeper.read([zeros.key])) == {}
     session.wait(2, steps=2)

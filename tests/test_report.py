@@ -4,20 +4,25 @@ import json
 import re
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from amldask import AMLCluster, connect
-from amldask.accounts.advice import advise
+from amldask.accounts.advice import advise, choose
+from amldask.accounts.measured import Measured
 from amldask.accounts.report import events, spend
+from amldask.backends.base import Compute
 from amldask.model.account import closing_line
 from amldask.model.job import Job, Price
+from amldask.store.task_times import Step
 from amldask.store.timeline import Load, Stretch
 from tests.browser import RENDERED, chromium
 from tests.support import session_status, until, warnings_sent, write
 
 LINE = r"{}: [\dms]+, ([\d.]+) node-hours, {}, workers busy for (\d+)% of it\."
+MARKUP = "<img src=x onerror=console.log(1)></script><b>"
 #: Added to the page, it writes there what Bokeh has drawn.
 PROBE = """<script>setTimeout(() => {
   const plots = Object.values(Bokeh.index.roots)[0].child_views;
@@ -33,7 +38,8 @@ def test_a_sessions_line_report_and_usage_agree(azure, task):
         azure.jobs[first].evict()
         until(lambda: len(azure.jobs) == 2)
         client.wait_for_workers(2)
-        client.submit(time.sleep, 3).result()
+        client.submit(time.sleep, 3, key=MARKUP).result()
+        assert client.submit(exec, f"raise ValueError({MARKUP!r})", key=f"{MARKUP}-1").exception()
         assert re.match(r"amldask, session s at \d\d:\d\d:\d\d ", warnings_sent(client))
     assert "still running" in task("report", "--output", "-").stdout
 
@@ -58,7 +64,13 @@ def test_a_sessions_line_report_and_usage_agree(azure, task):
     assert "Spend in USD, against the budget" in drawn[2]
     said = [line for line in log.splitlines() if "CONSOLE" in line and "source: chrome://" not in line]
     assert not [line for line in said if "setting log level" not in line]
-    assert "<td>Eviction</td>" in shown and "1 node would have done, not 2" in shown
+    assert "<td>Eviction</td>" in shown and re.search(
+        r"is 1 node of \w+ \(Standard_.*equally fast.* USD", shown
+    )
+    assert (
+        shown.count("&lt;img src=x") >= 4
+        and "<img" not in shown.rpartition("<body>")[2].partition("<script")[0]
+    )
 
 
 def test_run_and_close_end_with_the_line_of_what_they_added(task, capsys):
@@ -103,7 +115,6 @@ def test_the_figures_of_known_jobs():
 @pytest.mark.parametrize(
     ("working", "idle", "words"),
     [
-        ({"work_nodes": 1.5, "busy_threads": 3}, 0, "2 nodes would have done, not 4"),
         ({"work_nodes": 1.5, "busy_threads": 3, "memory_nodes": 2}, 0, "no change"),
         ({"work_nodes": 1, "busy_threads": 2, "memory_share": 0.9}, 0, "reached 90% of its memory limit"),
         ({"work_nodes": 4, "busy_threads": 8}, 0, "More nodes may be faster"),
@@ -114,5 +125,36 @@ def test_the_figures_of_known_jobs():
 def test_advice_is_only_what_the_figures_support(working, idle, words):
     loads = [(0, 600, working), *[(600, 600 + idle, {})] * bool(idle)]
     stretches = [Stretch(start=a, end=b, pools={"cpu": Load(nodes=4, threads=8, **x)}) for a, b, x in loads]
-    (sentence,) = advise([], stretches)
+    (sentence,) = advise(Measured("s", [], stretches), 600)
     assert words in sentence
+
+
+def chains(width, length=10, seconds=10.0):
+    """The trace of so many chains of tasks, side by side."""
+    places = range(width * length)
+    return [Step("cpu", place, seconds, [place - width] * (place >= width), 1) for place in places]
+
+
+OWN = Compute("cpu", "small", cores=2, memory=8 * 2**30, price=Price(1.0, "USD"))
+LARGE = Compute("big", "large", cores=8, memory=32 * 2**30, price=Price(3.0, "USD"))
+
+
+@pytest.mark.parametrize(
+    ("trace", "load", "other", "expected"),
+    [
+        (chains(1), {}, LARGE, ("cpu", 1)),
+        (chains(4), {}, LARGE, ("cpu", 2)),
+        (chains(8), {}, LARGE, ("big", 1)),
+        (chains(8), {}, replace(LARGE, quota_nodes=0), ("cpu", 4)),
+        (chains(8), {}, replace(LARGE, low_priority=True), ("cpu", 4)),
+        (chains(8), {"memory_share": 0.5}, replace(LARGE, memory=16 * 2**30), ("cpu", 4)),
+        (chains(1), {"memory_nodes": 1.1}, LARGE, ("cpu", 2)),
+    ],
+)
+def test_the_advice_is_the_cheapest_that_is_as_fast_holds_the_memory_and_fits_the_quota(
+    trace, load, other, expected
+):
+    stretches = [Stretch(start=0, end=100, pools={"cpu": Load(nodes=8, threads=16, **load)})]
+    measured = Measured("s", [job(0, 100, nodes=8)], stretches, trace=trace, computes=[OWN, other])
+    choice = choose(measured, "cpu", 100)
+    assert (choice.compute.name, choice.nodes, choice.extra_seconds) == (*expected, 0)

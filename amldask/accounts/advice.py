@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from amldask.model.job import Job
-from amldask.model.words import count, duration
+from amldask.accounts.forecast import PAUSE, Choice, Usage, cheapest
+from amldask.accounts.measured import Measured
+from amldask.backends.base import Compute
+from amldask.model.account import Account
+from amldask.model.words import amount, count, duration
 from amldask.store.timeline import Stretch
 
-#: Shares of a worker's memory limit: at which Dask starts to spill to disk, and at which it pauses.
-SPILL, PAUSE = 0.6, 0.8
 #: Shares of a pool's node-hours that are worth a remark: with no task at all, and with every thread busy.
 IDLE, FULL = 0.5, 0.8
 #: Seconds with no task that no setting could have saved, as a node takes about that long to come back.
 BRIEF = 300.0
 
 
-def advise(jobs: Collection[Job], stretches: Sequence[Stretch]) -> list[str]:
-    pools = dict.fromkeys(name for stretch in stretches for name in stretch.pools)
-    advice = [sentence for pool in pools for sentence in _for_pool(pool, stretches)]
+def advise(measured: Measured, now: float) -> list[str]:
+    jobs = measured.jobs
+    stretches = measured.stretches
+    advice = []
+    for pool in dict.fromkeys(name for stretch in stretches for name in stretch.pools):
+        if choice := choose(measured, pool, now):
+            advice.append(_for_choice(measured, pool, choice, now))
+        advice += _for_pool(pool, stretches)
     if evicted := [job for job in jobs if job.reason == "eviction"]:
         advice.append(
             f"Evictions ended {count(len(evicted), 'job')}, and with that any work in progress there. "
@@ -30,22 +35,56 @@ def advise(jobs: Collection[Job], stretches: Sequence[Stretch]) -> list[str]:
     return advice or ["These figures suggest no change."]
 
 
+def choose(measured: Measured, pool: str, now: float) -> Choice | None:
+    """None for a pool that ran no task."""
+    names = {name for stretch in measured.stretches for name in stretch.pools}
+    usages = {name: Usage.of(name, measured.stretches) for name in names}
+    if not (usages[pool].threads and any(step.pool == pool for step in measured.trace)):
+        return None
+    price = next((job.price for job in measured.jobs if job.is_in(pool)), None)
+    unread = Compute(pool, "", price=price)
+    own = next((compute for compute in measured.computes if compute.name.lower() == pool), unread)
+    traced = sum(step.seconds for step in measured.trace)
+    scale = max(sum(kind.computing for kind in measured.times.kinds.values()) / (traced or 1), 1)
+    seconds = _billed_seconds(measured, pool, now)
+    return cheapest(pool, own, measured.computes, usages, measured.trace, scale, seconds)
+
+
+def _billed_seconds(measured: Measured, pool: str, now: float) -> float:
+    """How long the pool had nodes."""
+    hours = sum(job.hours(now) for job in measured.jobs if job.is_in(pool))
+    seen = sum(stretch.end - stretch.start for stretch in measured.stretches if pool in stretch.pools)
+    return max(seen, hours * 3600 / Usage.of(pool, measured.stretches).nodes)
+
+
+def _for_choice(measured: Measured, pool: str, choice: Choice, now: float) -> str:
+    compute = choice.compute
+    seconds = Account.of(measured.jobs, now).seconds
+    had = Account.of([job for job in measured.jobs if job.is_in(pool)], now)
+    hours = choice.nodes * (_billed_seconds(measured, pool, now) + choice.extra_seconds) / 3600
+    cost, spent = f"{amount(hours)} node-hours", f"{amount(had.node_hours)} node-hours"
+    if compute.price and had.costs:
+        cost = f"{amount(hours * compute.price.hourly)} {compute.price.currency}"
+        spent = had.cost()
+    size = f" ({compute.size})" if compute.size else ""
+    return (
+        f"For the work of pool {pool}, the cheapest choice that is about as fast is "
+        f"{count(choice.nodes, 'node')} of {compute.name}{size}. If cores are equally fast, expect "
+        f"{duration(seconds + choice.extra_seconds)} and {cost}. This run took {duration(seconds)} and "
+        f"{spent}, on up to {count(Usage.of(pool, measured.stretches).nodes, 'node')}."
+    )
+
+
 def _for_pool(pool: str, stretches: Sequence[Stretch]) -> Iterator[str]:
     loads = [(each.end - each.start, each.pools[pool]) for each in stretches if pool in each.pools]
-    nodes, total = max(load.nodes for _, load in loads), sum(seconds * load.nodes for seconds, load in loads)
-    work, memory = max(load.work_nodes for _, load in loads), max(load.memory_nodes for _, load in loads)
+    total = sum(seconds * load.nodes for seconds, load in loads)
+    work = max(load.work_nodes for _, load in loads)
     fullest = max(load.memory_share for _, load in loads)
     idle = [(seconds, load) for seconds, load in loads if not load.work_nodes]
     idle_share = sum(seconds * load.nodes for seconds, load in idle) / total
     full = sum(s * load.nodes for s, load in loads if load.busy_threads > 0.95 * load.threads) / total
-    needed = max(math.ceil(work - 0.01), math.ceil(memory / SPILL), 1)
     if not work:
         yield f"No task was seen on pool {pool}, so it may not have been needed."
-    elif needed < nodes and fullest < PAUSE:
-        yield (
-            f"For pool {pool}, {count(needed, 'node')} would have done, not {nodes}: at their peaks, its "
-            f"tasks filled {work:.1f} nodes and its memory {memory:.1f}."
-        )
     if work and idle_share > IDLE and (seconds := sum(seconds for seconds, _ in idle)) > BRIEF:
         yield (
             f"Pool {pool} had no task for {duration(seconds)}, {idle_share:.0%} of its node-hours. With "

@@ -16,18 +16,24 @@ from bokeh.plotting import figure
 from bokeh.resources import Resources
 from jinja2 import Environment
 
-from amldask.accounts.advice import PAUSE, advise
+from amldask.accounts import failures
+from amldask.accounts.advice import advise
+from amldask.accounts.forecast import PAUSE
+from amldask.accounts.measured import Measured
 from amldask.assets import asset_folder
 from amldask.errors import printable
 from amldask.model.account import Account
 from amldask.model.cost import weight
 from amldask.model.job import Job
 from amldask.model.words import amount, count, duration, size
-from amldask.settings.values import NODE_HOURS, Budget
+from amldask.settings.values import NODE_HOURS
+from amldask.store.task_times import Times
 from amldask.store.timeline import Load, Stretch
 
 #: Events that are marked in the plots. The table has them all.
 MARKED = 40
+#: Kinds of task that are listed.
+LISTED = 20
 KINDS = {
     "eviction": "Eviction",
     "failure": "Failure",
@@ -132,14 +138,34 @@ class Plots:
         plot.line([0, self.x(self.end)], [level, level], color="crimson", line_dash="dashed")
 
 
-def page(
-    session: str,
-    jobs: Collection[Job],
-    stretches: Sequence[Stretch],
-    budget: Budget | None,
-    now: float,
-    workspace: str | None,
-) -> str:
+def _kinds(times: Times) -> list[tuple[str, ...]]:
+    """Where the threads' time went, most first."""
+    total = sum(kind.computing for kind in times.kinds.values()) or 1
+    ranked = sorted(times.kinds.items(), key=lambda pair: -pair[1].computing)
+    return [
+        (
+            f"{kind.computing / total:.0%}",
+            _seconds(kind.computing),
+            f"{kind.tasks:,}",
+            _seconds(kind.computing / kind.tasks),
+            _seconds(kind.moving),
+            printable(name),
+        )
+        for name, kind in ranked[:LISTED]
+    ]
+
+
+def _seconds(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    return f"{seconds:.1f}s" if seconds < 60 else duration(seconds)
+
+
+def page(measured: Measured, now: float) -> str:
+    jobs = measured.jobs
+    stretches = measured.stretches
+    budget = measured.budget
+    workspace = measured.workspace
     account, happened = Account.of(jobs, now), events(jobs)
     unit = (
         budget.unit if budget else NODE_HOURS if account.unpriced else next(iter(account.costs), NODE_HOURS)
@@ -176,7 +202,7 @@ def page(
         Environment(autoescape=True, trim_blocks=True)
         .from_string(template)
         .render(
-            session=session,
+            session=measured.session,
             workspace=workspace,
             began=f"{datetime.fromtimestamp(start, timezone.utc):%Y-%m-%d %H:%M} UTC",
             live=any(job.active for job in jobs),
@@ -185,7 +211,19 @@ def page(
             events=[
                 (duration(e.time - start), e.kind, e.pool, count(e.nodes, "node"), e.detail) for e in happened
             ],
-            advice=advise(jobs, stretches),
+            advice=advise(measured, now),
+            kinds=_kinds(measured.times),
+            slowest=[
+                (_seconds(task.seconds), printable(task.key), printable(task.worker))
+                for task in sorted(measured.times.slowest, reverse=True)
+            ],
+            errors=[
+                (
+                    failures.how_many(group),
+                    *(printable(group[0][name]) for name in ("error", "key", "traceback")),
+                )  # type: ignore[literal-required]
+                for group in failures.by_cause(measured.errors)
+            ],
             bokeh=Resources(mode="inline", components=["bokeh"], log_level="warn").render_js(),
             script=script,
             plot=plot,

@@ -6,7 +6,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from amldask.cli.command import JSON, Failure, Flag, command
-from amldask.cli.output import confirm, print_json, print_table, say, show, write_output
+from amldask.cli.output import confirm, print_json, print_table, say, show
 from amldask.errors import AmlDaskError
 from amldask.model.words import amount, count
 from amldask.settings import Settings, resolve_workspace
@@ -121,41 +121,3 @@ def reap(settings: Settings, what_if: bool, yes: bool, json: bool) -> None:
             raise Failure(complaint, result, azure.workspace)
     if json:
         print_json(azure.workspace, result)
-
-
-@command(
-    settings=("session", "owner"),
-    flags={"output": Flag("The file to write (default: SESSION.html)."), "json": JSON},
-)
-def report(settings: Settings, output: str | None, json: bool) -> None:
-    """Write a live or ended session of this machine as one page of plots, with advice."""
-    from amldask.session.lookup import Lookup, only
-    from amldask.session.session import SHORT
-    from amldask.store import timeline
-
-    if output == "-" and json:
-        raise AmlDaskError("With --json the page cannot go to stdout too. Give --output a file.")
-    lookup = Lookup(settings, creating=False)
-    name = settings.session or getattr(only(lookup.running()), "name", None)
-    known = sorted(lookup.records(), key=lambda stored: stored.ended or stored.created)
-    if not (stored := next((each for each in reversed(known) if name in (None, each.session)), None)):
-        others = f" It has: {', '.join(each.session for each in known[-10:])}." if known else ""
-        raise AmlDaskError(
-            f"This machine has no record of {f'a session {name}' if name else 'any session'}.{others} "
-            "Run `report` where the scheduler ran; `amldask usage --by session` works from anywhere."
-        )
-    from amldask.accounts.report import page
-
-    session = lookup.of_record(stored)
-    session.look(SHORT)
-    stretches, place = timeline.read(stored.session, stored.created), stored.workspace
-    budget = session.limits.budget or (stretches[-1].budget if stretches and not stored.limits else None)
-    # Only the usage log has the times of every job, and only the scheduler the present of the live ones.
-    jobs = [job for job in session.jobs.values() if job.live or job.submitted >= stored.created]
-    output = output or f"{stored.session}.html"
-    text = page(stored.session, jobs, stretches, budget, time.time(), place.name if place else None)
-    write_output(output, text)
-    if json:
-        print_json(place, {"session": stored.session, "output": output})
-    elif output != "-":
-        show(output)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import dropwhile, pairwise, takewhile
 from typing import Any, NoReturn, get_args
 
 from invoke import Collection, Context, Exit, Program, Task
@@ -82,9 +82,18 @@ class Command(Task):  # type: ignore[type-arg]
         for argument in arguments:
             if argument.name == "tls" and _is_bare(sys.argv):
                 argument.kind = bool
+            if argument.positional and "--resume" in sys.argv and not _has_positional(sys.argv, arguments):
+                argument.default = ""
         return arguments
 
     __hash__ = Task.__hash__
+
+
+def _has_positional(words: list[str], arguments: list[Any]) -> bool:
+    """Whether a word after the task's name is neither a flag nor its value. Invoke has no optional one."""
+    take_values = {flag(argument.name) for argument in arguments if argument.kind is not bool} - {"--script"}
+    own = takewhile(lambda word: word != "--", dropwhile(lambda word: word != "run", words))
+    return any(not after.startswith("-") and word not in take_values for word, after in pairwise(own))
 
 
 def _is_bare(words: list[str]) -> bool:

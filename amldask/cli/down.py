@@ -37,6 +37,7 @@ def down(
     from amldask.session import stop
     from amldask.session.lookup import Lookup, only
     from amldask.session.session import SHORT
+    from amldask.store import kept
 
     lookup, outcome, wait = Lookup(settings, creating=False), stop.Outcome(), not how["no_wait"]
     seconds = timeout_seconds(how["timeout"], stop.TIMEOUT) or math.inf
@@ -46,13 +47,13 @@ def down(
     def result() -> dict[str, list[str]]:
         return {"ended": outcome.ended, "remaining": list(outcome.remaining)}
 
-    def end(chosen: list[Session]) -> None:
+    def end(chosen: list[Session], discard: bool = True) -> None:
         for session in chosen if pool else ():
             with session.lock(min(seconds, 60)):
                 session.reload()
                 outcome.add(stop.end_pool(session, str(pool), say, deadline, wait=wait))
         if not pool:
-            outcome.add(stop.down_all(chosen, say, deadline, how["keep_scheduler"], wait))
+            outcome.add(stop.down_all(chosen, say, deadline, how["keep_scheduler"], wait, discard))
 
     try:
         if named := settings.session and not all and not orphans:
@@ -74,8 +75,21 @@ def down(
                 live = stale
             elif not all:
                 only(live, " or take all with --all")
-            end(live + ([] if pool else over))
+            others = live + ([] if pool else over + _keeping(lookup, sessions + live + over, all))
+            # Unless it is named, a session's results go only if no other session can be meant.
+            meant = sessions or live or [other for other in others if kept.holds_anything(other.name)]
+            discarded = [other for other in others if all or [other] == meant]
+            end(discarded)
+            end([other for other in live + over * (not pool) if other not in discarded], discard=False)
             sessions += live
+            for stays in (
+                []
+                if pool
+                else filter(
+                    None, (stop.what_stays(stored.session) for stored in lookup.records() if stored.ended)
+                )
+            ):
+                say(stays)
         if named and not pool and not (outcome.ended or outcome.remaining or outcome.problems):
             lookup.explain_unknown(sessions[0], say, by_tag=True)
     except KeyboardInterrupt:
@@ -103,6 +117,20 @@ def down(
     elif not outcome.ended:
         stopped = [each.name for each in sessions if each.record and not pool and not how["keep_scheduler"]]
         show("There was no job to end." + "".join(f" Session {name} has ended." for name in stopped))
+
+
+def _keeping(lookup: Lookup, but: list[Session], with_datasets: bool) -> list[Session]:
+    """Sessions that have ended and still keep results."""
+    from amldask.store import datasets, kept
+
+    names = {stored.session: stored for stored in lookup.records() if stored.ended}
+    for session in but:
+        names.pop(session.name, None)
+    return [
+        lookup.of_record(stored)
+        for name, stored in names.items()
+        if kept.holds_anything(name) and (with_datasets or not datasets.paths(name))
+    ]
 
 
 def _orphans(lookup: Lookup, yes: bool) -> list[Session]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from amldask.cli.command import Failure, Flag, command, fail, script_arguments, timeout_seconds
 from amldask.cli.output import print_json, progress_line, say, show
@@ -17,6 +19,9 @@ from amldask.settings import Settings
     flags={
         "script": Flag("The Python script. Its own arguments follow --."),
         "timeout": TIMEOUT,
+        "resume": Flag(
+            "Go on from what the failed run of --session kept. The script may be left out.", switch=True
+        ),
         "detach": Flag(
             "Go on without this terminal. `logs` has the output and `status` the exit code.", switch=True
         ),
@@ -25,7 +30,7 @@ from amldask.settings import Settings
     positional="script",
     linux=True,
 )
-def run(settings: Settings, script: str, timeout: str | None, detach: bool, json: bool) -> None:
+def run(settings: Settings, script: str, timeout: str | None, resume: bool, detach: bool, json: bool) -> None:
     """Run a script on a session of its own, then end the session. It exits as the script did."""
     from amldask.model.spec import new_session_name
     from amldask.session import run as running
@@ -33,9 +38,13 @@ def run(settings: Settings, script: str, timeout: str | None, detach: bool, json
     from amldask.session.lookup import Lookup
     from amldask.session.scale import Scaling
 
+    if resume and not script:
+        _start_as_before(settings.session)
     lookup = Lookup(settings.model_copy(update={"session": settings.session or new_session_name()}))
     scaling = Scaling(settings, say)
-    plan = running.prepare(scaling, Path(script), script_arguments(), timeout_seconds(timeout, wait.TIMEOUT))
+    seconds = timeout_seconds(timeout, wait.TIMEOUT)
+    words = [word for word in _words() if word not in ("--resume", "--detach", "--json")]
+    plan = running.prepare(scaling, Path(script), script_arguments(), seconds, words, resume)
 
     def result() -> dict[str, object]:
         return {
@@ -51,8 +60,11 @@ def run(settings: Settings, script: str, timeout: str | None, detach: bool, json
             progress = progress_line(f"Pool {settings.pool}: ")
             running.carry_out(plan, lookup, say, progress, scaling, sys.stderr if json else None)
     except AmlDaskError as error:
-        raise Failure(str(error), result(), lookup.workspace, plan.exit_code or 1) from None
+        message = f"{error}\n{running.last_words(plan)}".strip()
+        raise Failure(message, result(), lookup.workspace, plan.exit_code or 1) from None
     if plan.exit_code:
+        if last_words := running.last_words(plan):
+            say(last_words)
         failure = Failure(
             f"{script} ended with exit code {plan.exit_code}.", result(), lookup.workspace, plan.exit_code
         )
@@ -64,3 +76,31 @@ def run(settings: Settings, script: str, timeout: str | None, detach: bool, json
         print_json(scaling.session.backend.workspace, result())
     elif detach:
         show(plan.added.session)
+
+
+def _words() -> list[str]:
+    """Those of this command, between `run` and the script's arguments."""
+    words = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
+    return words[words.index("run") + 1 :] if "run" in words else []
+
+
+def _start_as_before(session: str | None) -> NoReturn:
+    """Becomes the failed run's command, in its folder, with this one's flags on top."""
+    from amldask.session.resume import failed_run
+    from amldask.session.run import SAFE_PATH
+    from amldask.store import files
+
+    start = failed_run(session)
+    os.environ["AMLDASK_HOME"] = str(files.home())
+    try:
+        os.chdir(start.folder)
+    except OSError as error:
+        raise AmlDaskError(
+            f"The run was in {start.folder}, which cannot be entered: {error.strerror}."
+        ) from None
+    arguments = script_arguments() if "--" in sys.argv else start.arguments
+    words = ["run", *(start.words or [start.script]), *_words(), "--", *arguments]
+    os.execv(
+        sys.executable,
+        [sys.executable, "-c", f"{SAFE_PATH}from amldask.cli.main import main; main()", *words],
+    )

@@ -58,6 +58,8 @@ def status(settings: Settings, pool: str | None, all: bool, all_users: bool, jso
     recent = [
         {"session": each.session, **status.past(each, record.all_jobs(each).values())} for each in past[-3:]
     ]
+    for stays in filter(None, (stop.what_stays(stored.session) for stored in past)):
+        say(stays)
     workspace = sessions[0].backend.workspace if len(sessions) == 1 else lookup.workspace
     name_backend(workspace)
     if json:

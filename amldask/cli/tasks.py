@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from invoke import Collection
 
-from amldask.cli import accounts, deploy, down, download, init, run, status, submit, sync, up
+from amldask.cli import accounts, deploy, down, download, examine, init, run, status, submit, sync, up
 
 namespace = Collection(
     *deploy.TASKS,
@@ -19,7 +19,9 @@ namespace = Collection(
     status.status,
     status.logs,
     down.down,
-    accounts.report,
+    examine.errors,
+    examine.replay,
+    examine.report,
     accounts.usage,
     accounts.reap,
 )

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from statistics import median
 
 from amldask.model.words import count
@@ -21,11 +22,12 @@ CRASH_LIMIT = 3
 LEAST_IDLE = 6.0
 
 # In arrival times.
-HORIZON = 2.2  # Enough nodes are bought to finish the known work within this.
+HORIZON = 2.4  # Enough nodes are bought to finish the known work within this.
 IDLE = 0.05  # Any node may idle this long.
 LAST_IDLE = 1.0  # The last node may idle this long, the last but one a quarter as long, then a ninth.
 BLOCKED_IDLE = 1.0  # Any node may idle this long while tasks have yet to start.
 LOAD_WINDOW = 2.0  # Load is averaged over this.
+RETURN_COST = 1.5  # To give up the last node and buy it again is as bad as to let it idle this long.
 
 #: Tasks of unknown length that could fill `n` nodes get `HEDGE * n ** HEDGE_POWER` of them.
 HEDGE, HEDGE_POWER = 0.11, 0.75
@@ -47,7 +49,7 @@ class Work:
     waiting: int
     #: Tasks executing.
     running: int
-    #: The mean duration of those that have finished, if any has.
+    #: The mean duration of those that have finished, or else `starting_estimate`.
     seconds: float | None
     #: How long the longest one still executing has run.
     longest: float
@@ -107,6 +109,9 @@ class PoolView:
     #: Seconds since a task of this work last started or finished. With it, slots that are all held by tasks
     #: far slower than their prefix's mean are not expected to come free at any moment.
     stalled_for: float = 0.0
+    #: Seconds from running out of tasks to the next one, in the project's earlier sessions and this one. None
+    #: where a session ended instead. They replace `LAST_IDLE`.
+    pauses: tuple[float | None, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -365,7 +370,8 @@ def _unwanted_queued(pool: _Pool, floor: int) -> list[NodeView]:
 def _spare(pool: _Pool, node: NodeView, rank: int) -> str:
     """Why this idle node could go when it is one of `rank` that remain, or nothing if it should stay."""
     view = pool.view
-    arrivals = max(IDLE, LAST_IDLE / rank**2, BLOCKED_IDLE if pool.unstarted else 0.0)
+    last_idle = _best_wait(view.pauses, round(pool.arrival)) / pool.arrival if view.pauses else LAST_IDLE
+    arrivals = max(IDLE, last_idle / rank**2, BLOCKED_IDLE if pool.unstarted else 0.0)
     if node.idle_for >= max(0.0 if view.halted else arrivals * pool.arrival, LEAST_IDLE):
         return f"idle for {_time(node.idle_for)}"
     if view.load is not None and not pool.unstarted and node.age >= pool.arrival + pool.window:
@@ -373,6 +379,22 @@ def _spare(pool: _Pool, node: NodeView, rank: int) -> str:
         if rank > needed:
             return f"{view.load:.1f} tasks have been executing on average, which {needed} can carry"
     return ""
+
+
+@lru_cache(8)
+def _best_wait(pauses: tuple[float | None, ...], arrival: float) -> float:
+    """The seconds of idling that would have cost the least over these pauses."""
+
+    def cost(wait: float) -> float:
+        idled = sum(wait if pause is None else min(pause, wait) for pause in pauses)
+        return idled + RETURN_COST * arrival * sum(pause is not None and pause > wait for pause in pauses)
+
+    return min([0.0, *(pause for pause in pauses if pause is not None)], key=cost)
+
+
+def starting_estimate(earlier: float | None, longest: float) -> float | None:
+    """For tasks of which none has finished: an earlier session's mean, until one has run twice as long."""
+    return earlier if earlier is not None and longest <= 2 * earlier else None
 
 
 def _jobs(nodes: list[NodeView]) -> tuple[str, ...]:

@@ -65,8 +65,6 @@ class Wanted(Document):
     offers: dict[str, float] = {}
     price: Price | None = None
     fallback: Fallback | None = None
-    #: Seconds after which Azure stops the scheduler's machine if nobody uses it.
-    idle_shutdown: float | None = None
 
 
 class Phase(str, Enum):

@@ -14,7 +14,7 @@ from amldask.model.session import Limits
 from amldask.node.messages import Layer
 from amldask.settings.stored import Document, Stored
 
-PROTOCOL = 5
+PROTOCOL = 6
 #: Seconds for which a change of code waits for earlier work.
 WORK_TIME = 120.0
 
@@ -79,6 +79,8 @@ class Snapshot(Document):
     #: The results on the scheduler's disk, and what to know of them.
     kept_bytes: int = 0
     kept: str = ""
+    #: Whether it has datasets from before it started, which only `down` discards.
+    has_earlier_datasets: bool = False
 
     def workers_of(self, job: Job) -> Workers:
         return self.workers.get(job.name) or Workers()

@@ -14,6 +14,7 @@ class Limits(Document):
     held_timeout: float | None = None
     budget: Budget | None = None
     sleep_after: float | None = None
+    keep_every: float | None = None
     #: Bytes. None is half the free disk.
     keep_limit: int | None = None
     keep_directory: Path | None = None

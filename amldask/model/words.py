@@ -48,8 +48,8 @@ def setting(key: str, value: Any) -> str:
     elif key == "prologue":
         text = count(len(value), "line")
     elif value is None:
-        text = "off" if key.endswith(("lifetime", "budget", "timeout", "_after")) else "auto"
-    elif key.endswith(("lifetime", "timeout", "_after")):
+        text = "off" if key.endswith(("lifetime", "budget", "timeout", "_after", "_every")) else "auto"
+    elif key.endswith(("lifetime", "timeout", "_after", "_every")):
         text = duration(value)
     elif key == "keep_limit":
         text = size(value) if value else "off"
@@ -75,16 +75,6 @@ def held_by_old_code(keys: Collection[Any]) -> str:
         f"{some(keys)}. Release the old futures or collection first (`del` them, or unpublish the dataset), "
         "or give the work a new key: another `key=`, or build the collection again with a client from "
         "amldask.connect()."
-    )
-
-
-def kept_until(idle_shutdown: float | None) -> str:
-    if not idle_shutdown:
-        return "Kept results end with the scheduler."
-    return (
-        "Kept results end with the scheduler, and this instance's idle shutdown stops it after "
-        f"{duration(idle_shutdown)} with no notebook, terminal or VS Code open. Keep one open, or change "
-        "that in the studio."
     )
 
 

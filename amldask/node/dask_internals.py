@@ -102,8 +102,18 @@ def running_tasks(worker: Any) -> dict[int, Any]:
     return dict(worker.active_threads)
 
 
-def is_executing(worker: Any) -> bool:
-    return bool(worker.state.executing)
+def own_folders(worker: Any) -> tuple[str, ...]:
+    """How the paths begin to which Dask itself spills results and writes shuffles."""
+    return tuple(
+        os.path.join(os.path.realpath(worker.local_directory), name) for name in ("storage", "shuffle-")
+    )
+
+
+def set_task_metadata(worker: Any, name: str, value: Any) -> None:
+    """For the task that this thread runs. The scheduler gets it with the result, unless it is empty."""
+    state = worker.state.tasks.get(worker.active_threads.get(threading.get_ident()))
+    if state and (value or name in state.metadata):
+        state.metadata[name] = value
 
 
 def wrap_tasks(worker: Any, wrapper: Callable[[Callable[[], Any], dict[str, Any]], Any]) -> None:
@@ -112,7 +122,7 @@ def wrap_tasks(worker: Any, wrapper: Callable[[Callable[[], Any], dict[str, Any]
     usual = module._run_task_simple
 
     def run_task(task: Any, data: Any) -> Any:
-        state = worker.state.tasks.get(task.key)
+        state = worker.state.tasks.get(worker.active_threads.get(threading.get_ident()))
         annotations = state.annotations if state else None
         return wrapper(partial(task, data), annotations or {})
 

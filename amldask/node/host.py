@@ -9,9 +9,9 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from . import dask_internals, imports
+from . import dask_internals, failures, imports
 from .child import tell
-from .messages import REPORT, JoinRequest, Spec, WatchReply
+from .messages import ERRORS, REPORT, JoinRequest, Spec, WatchReply
 from .prepare import Stop, log
 from .repeat import Remembered
 
@@ -48,6 +48,9 @@ class Host:
         self.scheduler.handlers.update(amldask_join=self.join, amldask_watch=self.watch)
         self.scheduler.handlers["amldask_leave"] = self.leave
         dask_internals.ignore_shutdown(self.scheduler)  # The job ends with the script, not before.
+        #: Lines of JSON.
+        self.failed: list[str] = []
+        self.scheduler.add_plugin(failures.plugin(self.scheduler, failures.FailureList(self.failed.append)))
         if spec["repeat_run"]:
             Remembered(self.scheduler)
         imports.name_missing_modules(sys.modules["distributed.scheduler"], "on the first node")
@@ -105,6 +108,18 @@ class Host:
                 self.moved_at = time.monotonic()
             used = sum(min(len(each.processing), each.nthreads) for each in self.scheduler.workers.values())
             self.busy += (time.monotonic() - last) * used / max(self.scheduler.total_nthreads, 1)
+
+    def save_failures(self, folder: str) -> None:
+        """A local job's folder may hold an earlier run's."""
+        path = os.path.join(folder, ERRORS)
+        with suppress(OSError):
+            if self.failed:
+                os.makedirs(folder, exist_ok=True)
+                with open(path, "w", encoding="utf-8") as file:
+                    file.write("\n".join(self.failed))
+                tell(f"Tasks have failed. `amldask errors --session {self.spec['session']}` lists them.")
+            elif self.spec["local"]:
+                os.remove(path)
 
     async def save_report(self, folder: str) -> None:
         """Whatever goes wrong here, the script's outcome stands."""

@@ -34,6 +34,10 @@ STANDALONE_VARIABLE = "AMLDASK_NODE_STANDALONE"
 MANIFEST = "/amldask-manifest.json"
 #: Where files are listed by their hashes, this precedes the target of a link.
 LINK = "-> "
+#: In a task's metadata, its `Writes`.
+WRITES = "amldask-writes"
+#: In a standalone job's `outputs`, the list of its failed tasks, if any failed.
+ERRORS = "amldask-errors.jsonl"
 
 
 class Archive(TypedDict):
@@ -115,6 +119,17 @@ class Project(TypedDict):
     #: Where the caller's machine has a file share, and why a project that lies there is not mounted.
     share: str
     problem: str
+
+
+class Writes(TypedDict, total=False):
+    """What a task has changed."""
+
+    #: Each path or URL as the scheduler has it, its size or None if it is deleted, and if it was appended to.
+    files: list[tuple[str, int | None, bool]]
+    #: Whether it has left a file on its node's own disk, or may have.
+    on_node: bool
+    #: Whether it has changed something that lasts, but that the scheduler cannot look at.
+    unknown: bool
 
 
 class Sharing(TypedDict):

@@ -327,6 +327,7 @@ class First(Member):
         if self.child:
             await self.child.end(self.closing_time / 2)
             await self.keep_files()
+            self.server.save_failures(os.path.join(self.folder, OUTPUTS))
             if stop.reason != "signal":
                 await self.save_report(self.server)
         check_time = self.flush_time + 15 if self.child and stop.reason != "signal" else 0

@@ -14,7 +14,7 @@ from typing import Any, cast
 
 from . import dask_internals, hung, imports, life, openssl, shared, transfer
 from .caller import Caller
-from .effects import Effects
+from .effects import Disks, Effects
 from .folders import Folders
 from .messages import CALLERS_FOLDERS, STANDALONE_VARIABLE, JobSharing, Origin, Sharing, Spec
 from .rules import Rules
@@ -51,7 +51,7 @@ def _set_up(worker: Any, origin: Origin) -> None:
     worker.handlers["amldask_stacks"] = lambda: hung.own_stacks(worker)
     transfer.install(worker)
     dask_internals.register_with(worker, "amldask", origin)
-    Effects(worker, _shared_folders(spec, origin["sharing"]), [worker.local_directory])
+    Effects(worker, _disks(worker, spec, origin["sharing"]))
     with suppress(OSError):  # Out of memory, lose a worker: losing the launcher fails the job.
         Path("/proc/self/oom_score_adj").write_text("500")
     multiprocessing.current_process().daemon = False  # So that tasks may start processes.
@@ -78,12 +78,17 @@ def _set_up(worker: Any, origin: Origin) -> None:
         ).install()
 
 
-def _shared_folders(spec: Spec, sharing: Sharing) -> list[str]:
+def _disks(worker: Any, spec: Spec, sharing: Sharing) -> Disks:
     """Local workers share the user's folder too."""
-    place = json.loads(os.environ.get(shared.VARIABLE, "{}"))
-    own = spec["directory"] if spec["local"] else sharing["mount"]
-    mounts = [folder or name for name, folder in spec["outputs"].items()]
-    return [folder for folder in (place.get("root"), own, *mounts) if folder and "://" not in folder]
+    root = json.loads(os.environ.get(shared.VARIABLE, "{}")).get("root") or ""
+    is_url = "://" in root
+    folders = [folder or name for name, folder in spec["outputs"].items()]
+    folders += ["" if is_url else root, (spec["local"] and spec["directory"]) or ""]
+    places = {folder: folder if spec["local"] else None for folder in folders if folder}
+    if sharing["mount"] and not spec["local"]:
+        places[sharing["mount"]] = next(iter(sharing["places"]), None)
+    scratch = os.path.dirname(os.path.dirname(worker.local_directory))
+    return Disks(places, scratch, dask_internals.own_folders(worker), spec["local"], root if is_url else "")
 
 
 async def _report_unreadable(worker: Any, key: Any, error: Exception) -> None:

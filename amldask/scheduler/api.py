@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable
 
 from pydantic import TypeAdapter
@@ -25,6 +26,10 @@ from amldask.scheduler.sleep import Sleep
 from amldask.scheduler.stalls import Stalls
 from amldask.scheduler.wishes import Wishes
 
+#: Seconds that the nodes stay for the copies that are under way: as a session ends, and after a failed run.
+LAST_COPIES = 1.5
+COPIES_OF_A_RUN = 30.0
+
 
 class Api:
     def __init__(self, scheduler: SessionScheduler) -> None:
@@ -39,8 +44,10 @@ class Api:
         self.sleep = Sleep(scheduler, self.reconciler, self.stalls)
         self.wishes = Wishes(scheduler, self.reconciler)
         self._wish_type: TypeAdapter[Wish] = TypeAdapter(AnyWish)
+        scheduler.datasets.restore()
+        scheduler.resume.restore()
         listener.refuse_direct_scatter(scheduler)
-        for operation in (self.snapshot, self.wish, self.change, self.drain):
+        for operation in (self.snapshot, self.wish, self.change, self.drain, self.begin_run, self.end_run):
             scheduler.handlers[f"amldask_{operation.__name__}"] = operation
 
     def check(self) -> None:
@@ -56,6 +63,8 @@ class Api:
                 "checking for jobs with no worker": self.nodes.check_workerless,
                 "checking for jobs that lack a worker": self.nodes.check_incomplete,
                 "checking for tasks that cannot run": self.stalls.check,
+                "checking whether to keep progress": self.scheduler.progress.check,
+                "checking the datasets": self.scheduler.datasets.check,
                 "saving the record": self.state.tidy,
             }
         )
@@ -100,8 +109,9 @@ class Api:
             stalled=self.stalls.stalled or None,
             notes=self._notes(),
             out_of_memory=self.scheduler.out_of_memory.notes,
-            kept_bytes=self.scheduler.keeper.nbytes,
+            kept_bytes=self.scheduler.keeper.disk.nbytes,
             kept=kept,
+            has_earlier_datasets=self.scheduler.datasets.has_earlier,
         ).model_dump_json()
 
     def _idle_times(self) -> dict[str, float]:
@@ -122,6 +132,7 @@ class Api:
             *self.stalls.messages.values(),
             *list(self.nodes.unreachable.values())[:3],
             *self.fallbacks.notes,
+            *self.scheduler.datasets.notes(),
             *self.scheduler.set_up.notes(),
         ]
 
@@ -181,12 +192,31 @@ class Api:
         """A guest stops only its own jobs."""
         state = self.state
         is_own = state.is_own(request.session, request.owner)
+        if is_own:
+            await self.scheduler.failures.finish(LAST_COPIES)
         for pool in list(state.pools.values()) if is_own else ():
             self.scheduler.pools.replace(pool.cleared(detail))
         owners = [job for job in state.active() if job.owner in ("", request.owner)]
         stopped = [job for job in owners if is_own or job.session == request.session]
         self.scheduler.end_jobs(stopped, "user", detail)
         await self.reconciler.finish_sending()
+
+    async def begin_run(self, run: str, script: str, is_resumed: bool) -> int:
+        """Before the script starts. Returns how many kept results it may reuse."""
+        self.scheduler.datasets.begin_run(script, is_resumed)
+        return await self.scheduler.resume.begin(run, is_resumed)
+
+    async def end_run(self, has_succeeded: bool) -> int:
+        """Returns how many kept results it has reused."""
+        scheduler = self.scheduler
+        if not has_succeeded:
+            await asyncio.gather(
+                scheduler.failures.finish(COPIES_OF_A_RUN), scheduler.datasets.finish(COPIES_OF_A_RUN)
+            )
+        scheduler.datasets.end_run()
+        reused = scheduler.resume.end(has_succeeded)
+        scheduler.keeper.disk.tell_others()
+        return reused
 
     async def drain(self, drain: str) -> str:
         """For a guest's jobs, which are in no pool of this scheduler's."""

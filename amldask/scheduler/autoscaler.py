@@ -33,7 +33,9 @@ class Autoscaler:
         if not pools:
             return {}
         self.undrainable = {name: until for name, until in self.undrainable.items() if until > now}
-        assigned = self._assign(self.scheduler.demand.work(), pools)
+        assigned = self._assign(
+            self.scheduler.demand.work(self.scheduler.task_times.history.durations), pools
+        )
         pinned = dask_internals.shuffle_participants(self.scheduler)
         loads = {p.key: self._load(p, assigned.get(p.key, {}), pinned, now) for p in pools}
         finishes = {key: policy.seconds_left(load) for key, load in loads.items() if load.work}
@@ -81,6 +83,7 @@ class Autoscaler:
             else None,
             load=policy.smooth_load(last, now - self._measured) if last else None,
             stalled_for=now - max((self.scheduler.demand.moved[each] for each in assigned), default=now),
+            pauses=self.scheduler.task_times.pauses,
         )
 
     def _outside(self, own: list[Job]) -> list[WorkerState]:

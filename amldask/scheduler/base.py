@@ -5,15 +5,17 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+from distributed.core import Status
 from distributed.scheduler import WorkerState
 
 from amldask.errors import printable
 from amldask.model.pool import Pool
+from amldask.model.protocol import Bundle
 from amldask.scheduler import dask_internals
 from amldask.scheduler.demand import Demand
 from amldask.scheduler.pools import Pools
@@ -34,6 +36,12 @@ class BaseScheduler(dask_internals.HookedScheduler):
         self.scattering = 0
         #: For each check whose last try failed, the error.
         self.failing: dict[str, str] = {}
+        #: Workers that get no new task, each with the status that it last gave for itself.
+        self.fenced: dict[str, Status] = {}
+        #: Each gets a graph, the keys that are wanted of it and its client, and raises to refuse it.
+        self.graph_checks: list[Callable[[Any, Any, str], None]] = []
+        #: Gives the user's code, as it was sent.
+        self.bundles: Callable[[], Iterable[Bundle]] = tuple
         self._spawned: set[asyncio.Future[Any]] = set()
         super().__init__(**options)
 
@@ -45,6 +53,12 @@ class BaseScheduler(dask_internals.HookedScheduler):
     def needed_pools(self) -> list[Pool]:
         """Whether there is work, and for whom. Sleeping, waking and the idle limit all ask this."""
         return self.demand.needed(self.session.pools_with_target())
+
+    def is_staying(self, worker: WorkerState) -> bool:
+        """Whether it is here, and nothing has begun to end it."""
+        node = self.session.node_of.get(worker.address)
+        is_here = self.workers.get(worker.address) is worker and worker.address not in self.fenced
+        return is_here and (node is None or node.job.active)
 
     def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Future[Any]:
         task = asyncio.ensure_future(coroutine)

@@ -14,16 +14,18 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 from dask._task_spec import Task
+from dask.utils import stringify
 from distributed.comm.tcp import TLSListener
 from distributed.core import Status
-from distributed.protocol import dumps, loads
+from distributed.protocol import deserialize, dumps, loads
 from distributed.protocol.serialize import ToPickle
-from distributed.scheduler import Scheduler, TaskState, WorkerState, WorkerStatusPlugin
+from distributed.scheduler import Scheduler, TaskState, WorkerState, WorkerStatusPlugin, _materialize_graph
+from distributed.shuffle._core import P2PBarrierTask
 from distributed.worker import get_data_from_worker
 
 
 class HookedScheduler(Scheduler):
-    """Calls two methods at moments of which a plugin hears too late."""
+    """Calls four methods at moments of which a plugin hears too late."""
 
     def check_graph(self, graph: Any, keys: Any, client: str, has_actors: bool) -> None:
         """Raises to refuse a graph, before any of its tasks exists."""
@@ -31,6 +33,38 @@ class HookedScheduler(Scheduler):
     def refusal(self, task: TaskState) -> str | None:
         """Why the task is to fail on the worker that it is about to be sent to."""
         return None
+
+    def holder_of_kept(self, task: TaskState) -> WorkerState | None:
+        """Who has the result of a task that is about to be computed, so that it need not be."""
+        return None
+
+    def before_failure(self, task: TaskState) -> None:
+        """The task is about to fail, and Dask to release its inputs."""
+
+    def handle_task_erred(self, key: Any, stimulus_id: str, **message: Any) -> None:
+        task = self.tasks.get(key)
+        if task and task.state == "processing" and task.run_id == message["run_id"] and not task.retries:
+            self.before_failure(task)
+        super().handle_task_erred(key, stimulus_id, **message)
+
+    def _released_to_waiting(self, key: Any, stimulus_id: str) -> Any:
+        task = self.tasks[key]
+        waiters = {other for other in task.dependents if other.state == "waiting"}
+        holder = self.holder_of_kept(task) if waiters or task.who_wants else None
+        if holder is None:
+            return self._transition_released_waiting(key, stimulus_id)
+        self.add_replica(task, holder)
+        task.state = "memory"
+        task.waiters = waiters
+        ready: dict[Any, str] = {}
+        for waiter in waiters:
+            if waiter.waiting_on and task in waiter.waiting_on:
+                waiter.waiting_on.remove(task)
+                ready |= {} if waiter.waiting_on else {waiter.key: "processing"}
+        news = [{"op": "key-in-memory", "key": key}]
+        return ready, {client.client_key: list(news) for client in task.who_wants or ()}, {}
+
+    _TRANSITIONS_TABLE = {**Scheduler._TRANSITIONS_TABLE, ("released", "waiting"): _released_to_waiting}  # type: ignore[dict-item]
 
     def _create_taskstate_from_graph(self, **graph: Any) -> Any:  # type: ignore[override]
         self.check_graph(graph["dsk"], graph["keys"], graph["client"], bool(graph.get("actors")))
@@ -81,6 +115,51 @@ async def fetch(scheduler: Scheduler, address: str, keys: Collection[Any]) -> di
     while (reply := await get_data_from_worker(scheduler.rpc, keys, address))["status"] != "OK":
         await asyncio.sleep(0.1)
     return reply["data"]
+
+
+def add_result(scheduler: Scheduler, key: Any, holder: WorkerState, nbytes: int) -> TaskState:
+    """Tells Dask of a result that no task of this scheduler's has computed."""
+    task = scheduler.new_task(key, None, "memory")
+    task.set_nbytes(nbytes)
+    scheduler.add_replica(task, holder)
+    return task
+
+
+def stands_for_its_task(task: TaskState) -> bool:
+    """Whether having the result is as good as running it. A shuffle's first tasks fill workers' buffers."""
+    return not any(isinstance(near.run_spec, P2PBarrierTask) for near in (task, *task.dependents))
+
+
+def read_graph(message: dict[str, Any]) -> dict[Any, Any]:
+    """The tasks in a client's `update-graph` message."""
+    expression = deserialize(message["expr_ser"].header, message["expr_ser"].frames)
+    return _materialize_graph(expression, validate=False)[0]
+
+
+def published(scheduler: Scheduler) -> dict[Any, Any]:
+    """By name, each dataset's serialised `data` and its `keys`."""
+    return scheduler.extensions["publish"].datasets
+
+
+def publish(scheduler: Scheduler, name: Any, data: Any, keys: tuple[Any, ...]) -> None:
+    published(scheduler)[name] = {"data": data, "keys": keys}
+    scheduler.client_desires_keys(keys, f"published-{stringify(name)}")
+
+
+def drop_client(scheduler: Scheduler, client: str) -> None:
+    """For one that is only a name under which results are held."""
+    if client in scheduler.clients:
+        scheduler.client_releases_keys([task.key for task in scheduler.clients[client].wants_what], client)
+        del scheduler.clients[client]
+
+
+def seconds_taken(details: dict[str, Any], actions: tuple[str, ...] = ("compute",)) -> float:
+    """`details` are what a plugin is told of a task that has finished."""
+    return sum(span["stop"] - span["start"] for span in details["startstops"] if span["action"] in actions)
+
+
+def started_at(details: dict[str, Any]) -> float:
+    return max((span["start"] for span in details["startstops"] if span["action"] == "compute"), default=0.0)
 
 
 def is_unserialisable(header: dict[str, Any]) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from distributed.diagnostics.plugin import SchedulerPlugin
 
-from amldask.model.policy import Work
+from amldask.model.policy import Work, starting_estimate
 from amldask.model.pool import Phase, Pool
 from amldask.node.evaluation import PROTOCOL
 
@@ -107,8 +107,11 @@ class Demand(SchedulerPlugin):
             new = self._tasks[key] = (task.prefix.name, needs_of(task)), finish == "waiting"
             self._counts[new] += 1
 
-    def work(self) -> dict[Needs, list[Work]]:
-        """What is executing is known from heartbeats, so the shortest tasks only ever show as ready."""
+    def work(self, earlier: Mapping[str, float] | None = None) -> dict[Needs, list[Work]]:
+        """What is executing is known from heartbeats, so the shortest tasks only ever show as ready.
+
+        `earlier` has the mean durations of the project's earlier sessions, by prefix.
+        """
         now = self.now()
         running: dict[Kind, list[float]] = {}
         for worker in self.scheduler.workers.values() if self._tasks else ():
@@ -119,9 +122,12 @@ class Demand(SchedulerPlugin):
         found: dict[Needs, list[Work]] = {}
         for kind in {kind for kind, _ in self._counts}:
             prefix, times = self.scheduler.task_prefixes[kind[0]], running.get(kind, [])
-            mean = prefix.duration_average if prefix.duration_average >= 0 else None
+            longest = max(times, default=0.0)
+            mean: float | None = prefix.duration_average
+            if prefix.duration_average < 0:
+                mean = starting_estimate((earlier or {}).get(kind[0]), max(longest, prefix.max_exec_time))
             ready = self._counts[kind, False] - len(times)
-            work = Work(ready, self._counts[kind, True], len(times), mean, max(times, default=0.0))
+            work = Work(ready, self._counts[kind, True], len(times), mean, longest)
             found.setdefault(kind[1], []).append(work)
         for ready, times, mean in manager_backlog(self.scheduler):
             found.setdefault(((WORKER, 1),), []).append(

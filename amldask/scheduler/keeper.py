@@ -8,12 +8,11 @@ serialised them, so none of the user's packages is needed.
 from __future__ import annotations
 
 import asyncio
-import itertools
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import psutil
 from distributed.core import Status
@@ -21,10 +20,11 @@ from distributed.diagnostics.plugin import SchedulerPlugin
 from distributed.protocol import Serialized
 from distributed.scheduler import TaskState, WorkerState
 
-from amldask.model.words import count, kept_until, size, some
+from amldask.model.words import count, size, some
 from amldask.scheduler import dask_internals
 from amldask.scheduler.base import BaseScheduler
-from amldask.store import kept
+from amldask.scheduler.disk import Disk, File, disk_problem
+from amldask.store import checked
 
 #: Bytes and results in one request, and bytes in memory at once, unless one result is larger.
 BATCH_BYTES, BATCH_RESULTS, IN_MEMORY = 32 * 2**20, 256, 128 * 2**20
@@ -34,24 +34,21 @@ COPIES = 4
 SLOW_RATE, PER_RESULT = 20e6, 0.002
 #: Seconds that a request may take beyond ten times that, and after which a failed one is tried again.
 TIMEOUT, RETRY = 60.0, 30.0
-#: Bytes of the disk that are left for the record and the logs.
-RESERVE = 16 * 2**20
-GPU_MODULES = ("cupy", "cudf", "cuml", "cugraph", "dask_cuda", "rmm", "numba.cuda")
+GPU_PREFIXES = ("cupy.", "cudf.", "cuml.", "cugraph.", "dask_cuda.", "rmm.", "numba.cuda.")
 
 #: A task's prefix and the type of its result.
 Kind = tuple[str, str | None]
-
-
-class File(NamedTuple):
-    path: Path
-    #: Dask's, which says how to read the frames.
-    header: dict[str, Any]
-    lengths: tuple[int, ...]
-    checksum: int
+#: For each result that is copied only to save computing, the seconds that it saves.
+Savings = Mapping[Any, float]
 
 
 def total(tasks: Iterable[TaskState]) -> int:
     return sum(task.get_nbytes() for task in tasks)
+
+
+def largest_result() -> float:
+    """In bytes, since each passes through the scheduler's memory whole."""
+    return psutil.virtual_memory().available / 3
 
 
 def seconds_to_copy(nbytes: float, results: int) -> float:
@@ -64,8 +61,13 @@ class Keeper(SchedulerPlugin):
     def __init__(self, scheduler: BaseScheduler, address: str) -> None:
         self.scheduler, self.state = scheduler, scheduler.session
         self.holder = dask_internals.unlisted_worker(scheduler, address)
+        self.disk = Disk(self.state)
+        #: Of tasks that Dask knows. One that is released keeps its file while later results rest on it.
         self.files: dict[Any, File] = {}
-        self.nbytes = 0
+        #: Of tasks that Dask has forgotten or has yet to hear of, for `run --resume`.
+        self.resumable: dict[Any, File] = {}
+        #: Gives what is to be stored with each of these results, before they are fetched.
+        self.describe: Callable[[list[TaskState]], Awaitable[dict[Any, checked.About]]] | None = None
         #: Results that are being fetched and are still wanted.
         self._copying: set[Any] = set()
         #: Why each result could not be kept, and when it may be tried again.
@@ -73,48 +75,43 @@ class Keeper(SchedulerPlugin):
         #: For each kind of result, the most by which Dask's estimate of a size has fallen short.
         self._hidden: dict[Kind, int] = {}
         #: What clients are told of the latest result that was lost for good.
-        self._loss = ""
-        self._folders: dict[Path | None, Path] = {}
-        self._numbers, self._in_memory = itertools.count(), 0
-        self._freed, self.busy = asyncio.Condition(), asyncio.Lock()
+        self.loss = ""
+        self._in_memory = 0
+        self._freed = asyncio.Condition()
+        self._busy = asyncio.Lock()
+        #: Calls of `keep` that are under way. Progress gives way to them.
+        self._urgent = 0
         scheduler.add_plugin(self)
         scheduler.handlers.update(get_data=self.get_data, who_has=self.who_has)
 
     # What can be kept
 
-    def _room(self) -> tuple[float, str]:
-        """The bytes that it can still take, and why no more."""
-        limits = self.state.limits
-        try:
-            free = kept.free_bytes(self.state.record.session, limits.keep_directory)
-        except OSError as error:
-            return 0, _disk_problem(error)
-        limit = (free + self.nbytes) / 2 if limits.keep_limit is None else limits.keep_limit
-        if free - RESERVE < limit - self.nbytes:
-            return free - RESERVE, f"the disk has only {size(free)} free (--keep-directory names another)"
-        return limit - self.nbytes, f"--keep-limit is {size(limit) if limit else 'off'}"
-
     def sort(self, tasks: Iterable[TaskState]) -> tuple[list[TaskState], dict[str, list[TaskState]]]:
         """Of those not yet kept, the ones that can be, most precious first, and the others by the reason."""
-        (room, full), largest, now = self._room(), psutil.virtual_memory().available / 3, self.state.now()
+        room, full = self.disk.room()
+        largest = largest_result()
         taken, left = [], defaultdict[str, list[TaskState]](list)
         missing = (task for task in tasks if task.key not in self.files and task.state == "memory")
         for task in sorted(missing, key=lambda task: (task.run_spec is not None, not task.who_wants)):
-            why, until = self._refused.get(task.key, ("", 0))
-            if task.actor:
-                why = "an actor cannot leave its node"
-            elif f"{task.type}.".startswith(tuple(f"{module}." for module in GPU_MODULES)):
-                why = "a GPU object cannot leave its node"
-            elif task.get_nbytes() > room:
-                why = full
-            elif task.get_nbytes() > largest:
-                why = "each would take over a third of the scheduler's free memory"
-            elif until < now:
+            if why := self.obstacle(task, full if task.get_nbytes() > room else "", largest):
+                left[why].append(task)
+            else:
                 room -= task.get_nbytes()
                 taken.append(task)
-                continue
-            left[why].append(task)
         return taken, left
+
+    def obstacle(self, task: TaskState, full: str, largest: float) -> str:
+        """Why the result cannot be kept now. `full` says why there is no room for it, if there is none."""
+        if task.actor:
+            return "an actor cannot leave its node"
+        if f"{task.type}.".startswith(GPU_PREFIXES):
+            return "a GPU object cannot leave its node"
+        if full:
+            return full
+        if task.get_nbytes() > largest:
+            return "each would take over a third of the scheduler's free memory"
+        why, until = self._refused.get(task.key, ("", 0))
+        return why if until >= self.state.now() else ""
 
     def unkept(self, tasks: Iterable[TaskState], in_future: bool = False) -> str:
         """How many of these are not kept and why, or with `in_future` could not be. Empty if none."""
@@ -128,9 +125,9 @@ class Keeper(SchedulerPlugin):
     def summary(self) -> str:
         if not self.files:
             return ""
-        stop = next(filter(None, (pool.wanted.idle_shutdown for pool in self.state.pools.values())), None)
-        what = f"{count(len(self.files), 'result')} ({size(self.nbytes)})"
-        return f"Kept on the scheduler's machine: {what}. {kept_until(stop)}"
+        return (
+            f"Kept on the scheduler's machine: {count(len(self.files), 'result')} ({size(self.disk.nbytes)})."
+        )
 
     def summary_with_losses(self, leaving: Collection[TaskState]) -> str:
         """For clients, as a limit ends the nodes that alone have these results."""
@@ -142,7 +139,7 @@ class Keeper(SchedulerPlugin):
         alone = (task for task in worker.has_what if len(task.who_has or ()) == 1)
         if lost := [task for task in alone if task.key not in self.files and _is_unique(task)]:
             self.scheduler.warn(f"Worker {worker.name} is gone. {fate(lost)}")
-            self._loss = (
+            self.loss = (
                 f"Data that no task can compute was lost with its node: {some([task.key for task in lost])}. "
                 "Scatter it again, or load it in a task, which Dask then runs again by itself."
             )
@@ -150,8 +147,8 @@ class Keeper(SchedulerPlugin):
     def explained(self, message: dict[str, Any]) -> dict[str, Any]:
         """Dask cancels what needed such a result with no word of why."""
         is_loss = message.get("reason") in (None, "already forgotten", "lost dependencies")
-        if self._loss and message["op"] == "cancelled-keys" and is_loss and not message.get("msg"):
-            return {**message, "msg": self._loss}
+        if self.loss and message["op"] == "cancelled-keys" and is_loss and not message.get("msg"):
+            return {**message, "msg": self.loss}
         return message
 
     # Copying
@@ -161,18 +158,37 @@ class Keeper(SchedulerPlugin):
     ) -> None:
         """Copies what it can of the results that `find` gives. Their workers keep them, and go on working."""
 
-        async def work_through(waiting: Iterator[tuple[str, list[TaskState]]]) -> None:
+        self._urgent += 1
+        try:
+            async with self._busy:
+                for _ in range(2):  # A worker may have gone whose results another has too.
+                    tasks = list(find())
+                    for file in filter(None, (self.files.get(task.key) for task in tasks)):
+                        self.disk.unmark(file)
+                    await self._copy_all(self.sort(tasks)[0], go_on, None)
+        finally:
+            self._urgent -= 1
+
+    async def keep_progress(self, tasks: list[TaskState], savings: Savings) -> bool:
+        """Copies them in this order. Returns False if it has given way to `keep`."""
+        async with self._busy:
+            await self._copy_all(tasks, lambda: not self._urgent, savings)
+            return not self._urgent
+
+    async def _copy_all(
+        self, tasks: list[TaskState], go_on: Callable[[], bool], savings: Savings | None
+    ) -> None:
+        waiting = batches(tasks, self.expected_size)
+
+        async def work_through() -> None:
             for address, batch in waiting:
                 if not go_on():
                     return
-                await self._copy(address, batch)
+                await self._copy(address, batch, savings)
 
-        async with self.busy:
-            for _ in range(2):  # A worker may have gone whose results another has too.
-                waiting = batches(self.sort(find())[0], self._expected)
-                await asyncio.gather(*(work_through(waiting) for _ in range(COPIES)))
+        await asyncio.gather(*(work_through() for _ in range(COPIES if savings is None else 1)))
 
-    def _expected(self, task: TaskState) -> int:
+    def expected_size(self, task: TaskState) -> int:
         """Dask takes an object of the user's own class for 48 bytes, so the first of a kind travel alone."""
         return task.get_nbytes() + self._hidden.get(_kind(task), BATCH_BYTES)
 
@@ -182,17 +198,19 @@ class Keeper(SchedulerPlugin):
         if hidden > 0 and task.state == "memory":  # Workers size their requests by this.
             task.set_nbytes(nbytes)
 
-    async def _copy(self, address: str, batch: list[TaskState]) -> None:
+    async def _copy(self, address: str, batch: list[TaskState], savings: Savings | None) -> None:
         worker = self.scheduler.workers.get(address)
-        if not (batch := [task for task in batch if worker and worker in (task.who_has or ())]):
+        batch = [task for task in batch if worker in (task.who_has or ()) and task.key not in self.files]
+        if not batch:
             return
-        keys, nbytes = [task.key for task in batch], sum(map(self._expected, batch))
+        keys, nbytes = [task.key for task in batch], sum(map(self.expected_size, batch))
         self._copying.update(keys)
         try:
+            abouts = await self.describe(batch) if self.describe else {}
             async with self._memory(nbytes):
                 fetching = dask_internals.fetch(self.scheduler, address, keys)
                 data = await asyncio.wait_for(fetching, TIMEOUT + 10 * seconds_to_copy(nbytes, len(keys)))
-                await self._store(data)
+                await self._store(data, abouts, savings)
                 del data
         except Exception:  # The worker's own errors come through too.
             if self.scheduler.workers.get(address) is worker:
@@ -200,45 +218,96 @@ class Keeper(SchedulerPlugin):
         finally:
             self._copying.difference_update(keys)
 
-    async def _store(self, data: dict[Any, Serialized]) -> None:
-        (room, full), taken = self._room(), {}
-        for key, value in data.items():
-            lengths = tuple(memoryview(frame).nbytes for frame in value.frames)
-            if task := self.scheduler.tasks.get(key):
-                self._measure(task, sum(lengths))
+    async def _store(
+        self, data: dict[Any, Serialized], abouts: Mapping[Any, checked.About], savings: Savings | None
+    ) -> None:
+        contents = self._admit(data, abouts, is_progress=savings is not None)
+        if not contents:
+            return
+        files: dict[Any, File] = {}
+        written: set[Any] = set()
+
+        def write() -> None:
+            for key, file in files.items():
+                contents[key].write(self.disk.path(file))
+                written.add(key)
+
+        nbytes = sum(content.nbytes for content in contents.values())
+        self.disk.unwritten += nbytes
+        try:
+            for key, content in contents.items():
+                files[key] = self.disk.new_file(content.nbytes)
+                if savings is not None:
+                    self.disk.mark_as_progress(files[key], savings[key])
+            await self.make_room(is_urgent=savings is None)
+            await self.disk.after_deletions(write)
+        except OSError as error:
+            self._refuse(contents.keys() - written, disk_problem(error))
+        finally:
+            self.disk.unwritten -= nbytes
+            for key, file in files.items():
+                if key in written and key in self._copying:
+                    self._add(key, file, is_resumable="run" in abouts.get(key, ()))
+                else:
+                    self.disk.delete(file)
+
+    def _admit(
+        self, data: dict[Any, Serialized], abouts: Mapping[Any, checked.About], is_progress: bool
+    ) -> dict[Any, checked.Content]:
+        """The files of those that are still wanted and that fit."""
+        room, full = self.disk.room(is_progress)
+        contents = {}
+        for key in self._copying.intersection(data):
+            value, task = data[key], self.scheduler.tasks[key]
+            self._measure(task, sum(memoryview(frame).nbytes for frame in value.frames))
+            about = {"key": key, "header": value.header, "type": task.type, **abouts.get(key, {})}
+            content = checked.Content(about, value.frames)
             if dask_internals.is_unserialisable(value.header):
                 self._refuse([key], "they cannot be pickled")
-            elif sum(lengths) > room:
+            elif content.nbytes <= room:
+                room -= content.nbytes
+                contents[key] = content
+            elif not is_progress:
                 self._refuse([key], full)
-            else:
-                room -= sum(lengths)
-                taken[key] = lengths
-        reserved = sum(map(sum, taken.values()))
-        written: dict[Any, File] = {}
+        return contents
 
-        def write(folder: Path) -> None:
-            for key, lengths in taken.items():
-                path = folder / str(next(self._numbers))
-                written[key] = File(path, data[key].header, lengths, kept.write(path, data[key].frames))
+    def _add(self, key: Any, file: File, is_resumable: bool) -> None:
+        task = self.scheduler.tasks[key]
+        file.type = task.type
+        file.is_resumable = is_resumable
+        self.files[key] = file
+        if task.state == "released":
+            self._release(task)
 
-        self.nbytes += reserved
-        try:
-            await asyncio.to_thread(write, self._folder())
-        except OSError as error:
-            self._refuse(taken.keys() - written.keys(), _disk_problem(error))
-        finally:
-            self.nbytes -= reserved
-        for key, file in written.items():
-            self.files[key] = file
-            self.nbytes += sum(file.lengths)
-            if key not in self._copying:
-                self.forget(key)
+    async def make_room(self, is_urgent: bool = False) -> None:
+        """Deletes progress until all that is kept fits, that which saves the least for its size first.
 
-    def _folder(self) -> Path:
-        directory = self.state.limits.keep_directory
-        if directory not in self._folders or not self._folders[directory].is_dir():
-            self._folders[directory] = kept.new_folder(self.state.record.session, directory)
-        return self._folders[directory]
+        Where it `is_urgent`, ended sessions' progress goes too.
+        """
+        disk = self.disk
+        if disk.excess() > 0:
+            await disk.after_deletions()
+        excess = disk.excess()
+        for file, delete in sorted(self.spare(), key=lambda pair: disk.worth(pair[0])) if excess > 0 else ():
+            if excess > 0:
+                excess -= file.nbytes
+                delete()
+        disk.tell_others()
+        if excess > 0 and is_urgent:
+            await disk.after_deletions(partial(disk.take_from_ended_sessions, excess))
+
+    def spare(self) -> list[tuple[File, Callable[[], None]]]:
+        """The files that only save computing, each with the function that deletes it."""
+        aside = [(file, partial(self.forget_resumable, key)) for key, file in self.resumable.items()]
+        known = [(file, partial(self.forget, key)) for key, file in self.files.items() if self._is_spare(key)]
+        return [*aside, *known]
+
+    def _is_spare(self, key: Any) -> bool:
+        """Not if its node is leaving, since the file is about to be the only copy."""
+        task = self.scheduler.tasks.get(key)
+        if self.files[key] not in self.disk.progress:
+            return False
+        return not (task and task.who_has) or any(map(self.scheduler.is_staying, task.who_has))
 
     def _refuse(self, keys: Iterable[Any], why: str) -> None:
         self._refused |= {key: (why, self.state.now() + RETRY) for key in keys if key in self._copying}
@@ -265,9 +334,8 @@ class Keeper(SchedulerPlugin):
         def read_all() -> None:
             for key, file in files.items():
                 with suppress(OSError):
-                    data[key] = Serialized(
-                        dict(file.header), kept.read(file.path, file.lengths, file.checksum)
-                    )
+                    about, frames = checked.read(self.disk.path(file))
+                    data[key] = Serialized(about["header"], frames)
 
         if files:
             await asyncio.to_thread(read_all)
@@ -287,7 +355,7 @@ class Keeper(SchedulerPlugin):
         self, comm: Any, keys: Collection[Any], who: str | None = None, serializers: Any = None
     ) -> Status:
         """Answers as a worker would."""
-        nbytes = sum(sum(self.files[key].lengths) for key in keys if key in self.files)
+        nbytes = sum(self.files[key].nbytes for key in keys if key in self.files)
 
         async def send() -> None:
             await comm.write({"status": "OK", "data": await self.read(keys)})
@@ -309,22 +377,66 @@ class Keeper(SchedulerPlugin):
         """Whether it is the one that has the result."""
         return self.scheduler.tasks.get(key) in self.holder.has_what
 
+    def take_over(self, task: TaskState) -> WorkerState | None:
+        """The holder for a result that no worker has, if it is kept."""
+        if file := self.files.get(task.key):
+            self.disk.unmark(file)
+            task.type = file.type
+            if task.nbytes < 0:
+                task.set_nbytes(file.nbytes)
+        return self.holder if file else None
+
     # Letting go
 
     def forget(self, key: Any) -> None:
         self._copying.discard(key)
         self._refused.pop(key, None)
         if file := self.files.pop(key, None):
-            self.nbytes -= sum(file.lengths)
-            self.scheduler.spawn(asyncio.to_thread(_unlink, file.path))
+            self.disk.delete(file)
+
+    def forget_resumable(self, key: Any) -> None:
+        if file := self.resumable.pop(key, None):
+            self.disk.delete(file)
+
+    def forget_released(self, keys: Iterable[Any]) -> None:
+        """For tasks that a client asks for again. In one process they would run again, on today's files."""
+        for key in [key for key in keys if key in self.files or key in self._copying]:
+            task = self.scheduler.tasks.get(key)
+            if task is None or task.state == "released":
+                self.forget(key)
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **details: Any) -> None:
-        if start == "memory" != finish:
+        if finish == "memory":
+            return
+        if key not in self.files and key not in self._copying:
+            self._refused.pop(key, None)
+        elif finish == "released":
+            self._release(self.scheduler.tasks[key])
+        elif finish == "forgotten":
+            self.set_aside(key)
+        else:
             self.forget(key)
+
+    def _release(self, task: TaskState) -> None:
+        """A result that is released while it is still needed is meant to be computed again."""
+        is_needed = task.waiters or task.who_wants
+        if is_needed or not self.state.limits.keep_every or not dask_internals.stands_for_its_task(task):
+            self.set_aside(task.key)
+        elif (file := self.files.get(task.key)) and file not in self.disk.progress:
+            self.disk.mark_as_progress(file, 0)
+
+    def set_aside(self, key: Any) -> None:
+        """A script that fails lets go of its results first, so those that a resumed run could use stay."""
+        file = self.files.get(key)
+        if file and file.is_resumable:
+            self.forget_resumable(key)
+            self.resumable[key] = self.files.pop(key)
+            self.disk.mark_as_progress(file, self.disk.progress.get(file, 0))
+        self.forget(key)
 
     def restart(self, scheduler: Any) -> None:
         for key in [*self.files, *self._copying]:
-            self.forget(key)
+            self.set_aside(key)
 
 
 def fate(lost: Collection[TaskState]) -> str:
@@ -346,15 +458,6 @@ def _is_unique(task: TaskState) -> bool:
 
 def _kind(task: TaskState) -> Kind:
     return task.prefix.name if task.run_spec else "", task.type
-
-
-def _unlink(path: Path) -> None:
-    with suppress(OSError):
-        path.unlink()
-
-
-def _disk_problem(error: OSError) -> str:
-    return f"they cannot be written ({error.strerror}; --keep-directory names another place)"
 
 
 def batches(

@@ -35,16 +35,16 @@ class OutOfMemory:
         if report := await dask_internals.memory_kills(self.scheduler, worker):
             node.kernel_kills = report.by_kernel
 
-    def blame(self, worker: WorkerState, node: Node, kills: dask_internals.Kills) -> None:
-        """For a worker that has died, before Dask removes it."""
+    def blame(self, worker: WorkerState, node: Node, kills: dask_internals.Kills) -> bool:
+        """For a worker that has died, before Dask removes it. Returns whether it ran out of memory."""
         by_kernel = node.kernel_kills is not None and kills.by_kernel > node.kernel_kills
         if not (kills.by_nanny or by_kernel):
-            return
+            return False
         if not kills.by_nanny and node.kernel_kills is not None:
             node.kernel_kills += 1
         limit = f"whose limit is {size(worker.memory_limit)}" if worker.memory_limit else "which has no limit"
         what = f"ran out of memory on worker {worker.name}, {limit}."
-        suspects = _running(worker)
+        suspects = running_on(worker)
         for task in worker.processing.difference(suspects):
             dask_internals.forgive(task)
         for task in suspects:
@@ -68,6 +68,7 @@ class OutOfMemory:
                 self._send(task, worker, here)  # Apart, they may fit; if not, only the culprit fails.
             self.notes = [*self.notes, message][-NOTES:] if message not in self.notes else self.notes
             self.scheduler.warn(message)
+        return True
 
     def _larger(self, needs: Needs, worker: WorkerState, node: Node) -> Pool | None:
         """The next in size that a task's own restrictions allow."""
@@ -95,7 +96,7 @@ class OutOfMemory:
                 dask_internals.unrestrict(self.scheduler, task, name)
 
 
-def _running(worker: WorkerState) -> list[TaskState]:
+def running_on(worker: WorkerState) -> list[TaskState]:
     """The last heartbeat may be older than a task, so the others are taken in the order that they start."""
     running, free = list[TaskState](), Counter(worker.resources)
     for task in sorted(

@@ -6,22 +6,27 @@ import asyncio
 import os
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
 from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState
 
+from amldask.model.graphs import computes
 from amldask.model.job import Job, Reason, State
 from amldask.model.protocol import PROTOCOL, About
 from amldask.node.messages import FOLDER_ANNOTATION, Origin
-from amldask.scheduler import dask_internals, listener
+from amldask.scheduler import dask_internals, listener, memory
 from amldask.scheduler.base import BaseScheduler
+from amldask.scheduler.datasets import Datasets
+from amldask.scheduler.failures import Failures
 from amldask.scheduler.keeper import Keeper
-from amldask.scheduler.memory import OutOfMemory
+from amldask.scheduler.progress import Progress
+from amldask.scheduler.resume import Resume
 from amldask.scheduler.set_up import SetUp
 from amldask.scheduler.state import SessionState
+from amldask.scheduler.task_times import TaskTimes
 
 #: Seconds for an ended job's nodes to exit by themselves before it is cancelled.
 EXIT_TIME = 30.0
@@ -31,23 +36,24 @@ JOIN_TIME = 60.0
 
 class SessionScheduler(BaseScheduler):
     def __init__(self, session: SessionState, scheduler_id: str, **options: Any) -> None:
-        #: Workers that get no new task, each with the status that it last gave for itself.
-        self.fenced: dict[str, Status] = {}
         #: Workers that are being removed together, and so need no news of each other.
         self.departing: set[str] = set()
         #: Workers of a waking pool that get no task until their job is whole, and since when.
         self.early: dict[WorkerState, float] = {}
         #: This process's working folder, once it has followed a client's.
         self._folder = ""
-        #: Each gets a graph, the keys that are wanted of it and its client, and raises to refuse it.
-        self.graph_checks: list[Callable[[Any, Any, str], None]] = []
         super().__init__(session, dashboard=False, **options)
         self.id = scheduler_id
         record = session.record
         python = "{}.{}".format(*sys.version_info)
         self._about = About(session=record.session, owner=record.owner, python=python, protocol=PROTOCOL)
         self.keeper = Keeper(self, record.scheduler.address if record.scheduler else "")
-        self.out_of_memory = OutOfMemory(self)
+        self.datasets = Datasets(self, self.keeper)
+        self.resume = Resume(self, self.keeper)
+        self.progress = Progress(self, self.keeper, self.resume)
+        self.failures = Failures(self, self.keeper)
+        self.task_times = TaskTimes(self)
+        self.out_of_memory = memory.OutOfMemory(self)
         self.set_up = SetUp(self)
         dask_internals.LazyDashboard(self)
 
@@ -106,7 +112,10 @@ class SessionScheduler(BaseScheduler):
             if self.workers.get(address) is not worker:
                 return "already-removed"
             if kills:
-                self.out_of_memory.blame(worker, node, kills)
+                running = memory.running_on(worker)
+                for task in running:
+                    self.failures.hold_inputs(task)
+                self.failures.note_death(worker, running, self.out_of_memory.blame(worker, node, kills))
             expected = kills is None
         self.fenced.pop(address, None)
         self.departing.discard(address)
@@ -156,7 +165,7 @@ class SessionScheduler(BaseScheduler):
         ready = [worker for worker in waiting if worker in self.early or self.set_up.is_repeating(worker)]
         return ready + [worker for worker in self.workers.values() if worker.status is not Status.init]
 
-    async def update_graph(self, folder: str = "", **graph: Any) -> None:  # type: ignore[override]
+    async def update_graph(self, folder: str = "", of_run: bool = False, **graph: Any) -> None:  # type: ignore[override]
         """Tasks start in their client's working folder. So does reading the graph, which may open files."""
         parent = self.tasks.get(graph.get("submitting_task"))  # type: ignore[arg-type]
         folder = folder or (parent and (parent.annotations or {}).get(FOLDER_ANNOTATION)) or ""
@@ -168,14 +177,33 @@ class SessionScheduler(BaseScheduler):
             with suppress(OSError):
                 os.chdir(folder)
                 self._folder = folder
-        await super().update_graph(**graph)
+        async with self.resume.receiving(graph, of_run):
+            await super().update_graph(**graph)
 
     def check_graph(self, graph: Any, keys: Any, client: str, has_actors: bool) -> None:
         stream = self.client_comms.get(client)
         if has_actors and stream and listener.lacks_key(stream.comm, self):
             raise RuntimeError(f"An actor {listener.NEEDS_CONNECT}")
+        self.failures.release_inputs(graph)
         for check in self.graph_checks:
             check(graph, keys, client)
+        self.keeper.forget_released(key for key in graph if computes(graph, key))
+        self.resume.accept(graph, keys, client)
+
+    def holder_of_kept(self, task: TaskState) -> WorkerState | None:
+        if holder := self.keeper.take_over(task):
+            self.resume.count_reuse(task.key)
+        return holder
+
+    def before_failure(self, task: TaskState) -> None:
+        with self.checking("storing a failed task's inputs"):
+            self.failures.hold_inputs(task)
+
+    def stimulus_retry(self, keys: Any, client: str | None = None) -> Any:
+        """The user may have mended a file, so inputs that Dask has released are computed again."""
+        self.failures.release_inputs(self.tasks)
+        self.keeper.forget_released(list(self.keeper.files))
+        return super().stimulus_retry(keys, client)
 
     def refusal(self, task: TaskState) -> str | None:
         return self.set_up.failure(task.processing_on)
@@ -209,8 +237,8 @@ class SessionScheduler(BaseScheduler):
 
     def remove_replica(self, ts: TaskState, ws: WorkerState) -> None:
         super().remove_replica(ts, ws)
-        if not ts.who_has and ts.key in self.keeper.files:
-            super().add_replica(ts, self.keeper.holder)
+        if not ts.who_has and (holder := self.keeper.take_over(ts)):
+            super().add_replica(ts, holder)
 
     async def gather(self, keys: Collection[Any], serializers: list[str] | None = None) -> dict[Any, Any]:
         """Dask would fetch kept results from this very process, and so have each in memory twice."""

@@ -53,7 +53,7 @@ class Call:
 
 
 @dataclass
-class Progress:
+class WorkerSetUp:
     """Of one worker."""
 
     done: set[Call] = field(default_factory=set)
@@ -70,7 +70,7 @@ class SetUp(SchedulerPlugin):
         #: In the order in which they are repeated, by a digest of their message.
         self._calls: dict[bytes, Call] = {}
         self._overflowed = False
-        self._workers: dict[WorkerState, Progress] = {}
+        self._workers: dict[WorkerState, WorkerSetUp] = {}
         #: For each worker that is repeating calls, the end of that.
         self._repeats: dict[WorkerState, asyncio.Future[None]] = {}
         #: Calls that clients await, and when the last one ended.
@@ -176,7 +176,7 @@ class SetUp(SchedulerPlugin):
             return None
         return next((call for call in self._calls.values() if call not in self._workers[worker].done), None)
 
-    async def _repeat_all(self, worker: WorkerState, progress: Progress) -> None:
+    async def _repeat_all(self, worker: WorkerState, progress: WorkerSetUp) -> None:
         try:
             while call := self._next(worker):
                 if problem := call.fatal or await self._repeat(worker, call):
@@ -213,7 +213,7 @@ class SetUp(SchedulerPlugin):
         )
 
     def add_worker(self, scheduler: Any, worker: str) -> None:
-        self._workers[scheduler.workers[worker]] = Progress(incomplete=self._overflowed)
+        self._workers[scheduler.workers[worker]] = WorkerSetUp(incomplete=self._overflowed)
 
     def remove_worker(self, scheduler: Any, worker: str, **details: Any) -> None:
         for gone in [known for known in self._workers if known.address == worker]:

@@ -21,6 +21,7 @@ from distributed import Client
 
 from amldask.errors import AmlDaskError
 from amldask.model.words import held_by_old_code
+from amldask.session import RUN_VARIABLE
 from amldask.software.code import classes, keys
 from amldask.software.code.loaded import LoadedCode
 from amldask.software.code.sender import Sender
@@ -174,6 +175,7 @@ class SessionClient(Client):
     def _send_to_scheduler(self, msg: dict[str, Any]) -> None:
         if msg["op"] == "update-graph" and self._sender.is_ours:
             msg.setdefault("folder", _working_folder())
+            msg["of_run"] = RUN_VARIABLE in os.environ
         if not (self._forwarding and self.status == "running"):
             super()._send_to_scheduler(msg)
         elif self.asynchronous:

@@ -21,10 +21,10 @@ import psutil
 
 from amldask.concurrency import in_thread, wait_until
 from amldask.errors import AmlDaskError, SchedulerError, printable
-from amldask.model.words import Say, duration
+from amldask.model.words import Say, count, duration
 from amldask.node import shared
 from amldask.node.script import client_variables
-from amldask.session import RUN_VARIABLE, undo, wait
+from amldask.session import RUN_VARIABLE, resume, undo, wait
 from amldask.session.logs import RUN_LOG
 from amldask.session.lookup import Lookup
 from amldask.session.scale import Scaling
@@ -33,8 +33,9 @@ from amldask.session.undo import Added
 from amldask.settings import Settings
 from amldask.settings.stored import Document
 from amldask.software.code import bundling
-from amldask.store import files
+from amldask.store import failures, files, runs
 from amldask.store.record import RunRecord
+from amldask.store.runs import Start
 
 HANDOVER_VARIABLE = "AMLDASK_NODE_HANDOVER"
 #: With -c, Python would import the user's files in the working folder before its own.
@@ -42,6 +43,9 @@ SAFE_PATH = "import sys; sys.path[:] = filter(None, sys.path); "
 RUNNER = SAFE_PATH + "from amldask.session.runner import main; main()"
 #: Seconds for a script to exit after a signal, and for which tasks must have had no hope before it gets one.
 GRACE, STALL_TIME = 10, 3
+#: Seconds for the scheduler to look at the files that kept tasks wrote, and to finish its copies.
+BEGIN_TIME = 1800.0
+END_TIME = 45.0
 
 
 class Run(Document):
@@ -51,6 +55,8 @@ class Run(Document):
     #: A folder to put on the script's own import path, as --code does for the workers.
     imports: Path | None = None
     added: Added
+    start: Start
+    is_resumed: bool = False
     exit_code: int | None = None
 
 
@@ -59,13 +65,29 @@ class Signalled(KeyboardInterrupt):
         self.number = number
 
 
-def prepare(scaling: Scaling, script: Path, arguments: list[str], timeout: float | None) -> Run:
-    """Checks the script before anything is bought."""
+def prepare(
+    scaling: Scaling,
+    script: Path,
+    arguments: list[str],
+    timeout: float | None,
+    words: list[str],
+    is_resumed: bool,
+) -> Run:
+    """Checks the script before anything is bought. `words` are the command's, for resuming it."""
     bundling.check_script(script)
     folder = scaling.settings.code and bundling.import_root(scaling.settings.code.resolve())
     if folder != script.resolve().parent:
         scaling.bundles += bundling.pack_imports(script)
-    return Run(script=script, arguments=arguments, timeout=timeout, imports=folder, added=scaling.added)
+    start = resume.describe(script, arguments, words, scaling.settings, scaling.bundles)
+    return Run(
+        script=script,
+        arguments=arguments,
+        timeout=timeout,
+        imports=folder,
+        added=scaling.added,
+        start=resume.check(scaling.settings.session, start) if is_resumed else start,
+        is_resumed=is_resumed,
+    )
 
 
 def carry_out(
@@ -86,7 +108,8 @@ def carry_out(
             _note(session, run, os.getpid())
             wait.wait_for_pool(session, run.added, run.timeout, say, show, began)
             lookup.limit(math.inf)
-            _execute(run, session, say, output)
+            with _keeping_for_a_resume(run, session, say):
+                _execute(run, session, say, output)
     except KeyboardInterrupt as interruption:
         run.exit_code = 128 + getattr(interruption, "number", signal.SIGINT)
     finally:
@@ -110,8 +133,8 @@ def detach(run: Run, scaling: Scaling, lookup: Lookup, say: Say) -> None:
     if (instance := scaling.instance) and instance.idle_shutdown:
         say(
             f"Warning: {instance.name} shuts down after {duration(instance.idle_shutdown)} with no notebook, "
-            "terminal or VS Code open, and a detached run does not count: it would be lost. Keep one open, "
-            "or change the idle shutdown in the studio, under Compute, on the instance's Details page."
+            "terminal or VS Code open, and a detached run does not count. `run --resume` would go on from "
+            "what it had kept. To prevent that, change the idle shutdown on its page in the studio."
         )
 
 
@@ -124,7 +147,8 @@ def _finish(run: Run, lookup: Lookup, say: Say) -> None:
     lookup.limit(math.inf)
     session = lookup.named(run.added.session)
     try:
-        if complaint := undo.undo(session, [run.added], say, "The run had ended.").complaint():
+        outcome = undo.undo(session, [run.added], say, "The run had ended.", has_failed=run.exit_code != 0)
+        if complaint := outcome.complaint():
             raise AmlDaskError(complaint)
     except AmlDaskError:
         run.exit_code = run.exit_code or 1
@@ -141,6 +165,39 @@ def _note(session: Session, run: Run, pid: int, exit_code: int | None = None) ->
         started = psutil.Process(pid).create_time()
         entry = RunRecord(script=str(run.script), pid=pid, started=started, exit_code=exit_code)
         session.note(lambda stored: setattr(stored, "run", entry))
+
+
+@contextmanager
+def _keeping_for_a_resume(run: Run, session: Session, say: Say) -> Iterator[None]:
+    """Tells the session's own scheduler when the script starts and how it ends."""
+    if not session.hosts:
+        yield
+        return
+    if not run.is_resumed:
+        runs.remove(session.name)
+    with suppress(OSError):  # On a full disk nothing is kept either.
+        runs.write(session.name, run.start)
+    script = {"run": run.start.id, "script": run.start.script, "is_resumed": run.is_resumed}
+    kept = session.client.ask("amldask_begin_run", BEGIN_TIME, **script)
+    try:
+        yield
+    finally:
+        with suppress(SchedulerError):
+            reused = session.client.ask("amldask_end_run", END_TIME, has_succeeded=run.exit_code == 0)
+            if run.is_resumed:
+                say(f"Reused {reused:,} of the {count(kept, 'result')} that the failed run had kept.")
+        if run.exit_code == 0:
+            runs.remove(session.name)
+
+
+def last_words(run: Run) -> str:
+    """After a failure: where its tasks' errors are, and how to resume it. Empty if there is neither."""
+    name = run.added.session
+    has_errors = name and any(
+        entry["time"] >= run.added.began for entry in failures.read(failures.list_path(name))
+    )
+    errors = f"`amldask errors --session {name}` lists the tasks that failed." if has_errors else ""
+    return "\n".join(filter(None, [errors, name and resume.hint(name)]))
 
 
 def _execute(run: Run, session: Session, say: Say, output: IO[str] | None) -> None:
@@ -222,3 +279,5 @@ def main() -> None:
     except AmlDaskError as error:
         say(f"Error: {error}")
     say(f"{run.script} ended with exit code {run.exit_code}.")
+    if run.exit_code and (words := last_words(run)):
+        say(words)

@@ -25,7 +25,7 @@ from amldask.model.pool import Fallback, Pool, Wanted
 from amldask.model.session import SchedulerRecord
 from amldask.model.spec import JobSpec, Software, dump_spec
 from amldask.model.wishes import AddJob, Room, SetPool
-from amldask.model.words import Say, kept_until, setting
+from amldask.model.words import Say, setting
 from amldask.node.messages import Shared
 from amldask.session import builder, buying, once_each, project, start, stop, sync, undo
 from amldask.session.lookup import Lookup
@@ -307,8 +307,6 @@ class Scaling:
             absent=[job.name for job in active if job.status == ABSENT and job.replaceable],
             timeout=stop.TIMEOUT,
         )
-        if wish.wanted.idle_shutdown and session.limits.sleep_after and not before.wanted.settings:
-            self.say(f"Warning: {kept_until(wish.wanted.idle_shutdown)}")
         fresh = remember(self.settings, POOL_KEYS)
         ending = f" `amldask down --pool {wish.pool}` forgets them."
         start.tell_reuse(f"Pool {wish.pool}", fresh, self._stored(), self.say, ending)
@@ -339,7 +337,6 @@ class Scaling:
             offers=sizing.offers,
             price=self._compute.price,
             fallback=Fallback(other.name, other.price, settings.fallback_after) if other else None,
-            idle_shutdown=self.instance.idle_shutdown if self.instance else None,
         )
 
     def _add_job(self) -> None:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
+from amldask.backends.azure.access import on_compute_instance
 from amldask.backends.azure.vault import names_vault
 from amldask.control.client import SchedulerClient
 from amldask.control.ports import host_and_port, plain_address
@@ -159,7 +160,7 @@ def _resume(session: Session, settings: Settings, say: Say) -> tuple[Stored, Sto
         kept.values["tls"] = values.tls(kept.values["tls"]) if "tls" in kept.sources else settings.tls
     fresh = remember(settings, (*SCHEDULER_KEYS, *LIMIT_KEYS))
     kept, limits = remember(settings, SCHEDULER_KEYS, kept), remember(settings, LIMIT_KEYS, limits)
-    check_directory(limits.values["keep_directory"])
+    check_directory(limits.values["keep_directory"], on_compute_instance())
     both = Stored(values=kept.values | limits.values, sources=kept.sources | limits.sources)
     tell_reuse(f"Session {session.name}", fresh, both, say)
     if "tls" not in kept.sources:
@@ -226,7 +227,7 @@ def _change_limits(session: Session, settings: Settings, say: Say) -> None:
     before = before.model_copy(update={"values": session.snapshot.limits.model_dump(mode="json")})
     limits = remember(settings, LIMIT_KEYS, before)
     if "keep_directory" in limits.differences(before):
-        check_directory(limits.values["keep_directory"])
+        check_directory(limits.values["keep_directory"], on_compute_instance())
     if limits != session.record.limits:
         session.change(Change(limits=limits))
     for key in limits.differences(before):

@@ -13,7 +13,9 @@ from amldask.model.job import ABSENT, ENDING_STATUSES, UNKNOWN, Job, State
 from amldask.model.pool import Phase, Pool
 from amldask.model.protocol import Workers
 from amldask.model.words import count, duration
+from amldask.session import stop
 from amldask.session.session import Session
+from amldask.store import kept
 from amldask.store.record import KEPT_JOBS, Record
 
 #: Seconds that `status` waits for a scheduler.
@@ -39,10 +41,16 @@ def describe(session: Session) -> dict[str, Any]:
             "budget": limits.budget and str(limits.budget),
         },
         "node_hours": round(sum(job.hours(time.time()) for job in session.spending), 6),
-        "kept_bytes": None if session.scheduler == UNKNOWN else session.snapshot.kept_bytes,
+        "kept_bytes": _kept_bytes(session),
         "notes": list(_notes(session)),
         **past(session.record, session.jobs.values()),
     }
+
+
+def _kept_bytes(session: Session) -> int | None:
+    if session.scheduler == "gone" and session.record:
+        return kept.totals(session.name).nbytes
+    return None if session.scheduler == UNKNOWN else session.snapshot.kept_bytes
 
 
 def _shown(session: Session) -> list[Job]:
@@ -168,6 +176,8 @@ def _notes(session: Session) -> Iterator[str]:
         yield f"The scheduler of {jobs} is gone. `amldask down --session {name}` ends what is left."
     if session.scheduler == "gone" and session.record and session.record.settings:
         yield f"`amldask scheduler-up --session {name}` resumes it, with its limits and its spend."
+    if session.scheduler == "gone" and session.record:
+        yield from filter(None, [stop.what_stays(name)])
     for job in session.active():
         workers = snapshot.workers_of(job)
         if workers.empty and job.state is not State.LOST:

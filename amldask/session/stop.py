@@ -21,11 +21,11 @@ from amldask.jobs.actions import Outcome
 from amldask.model.job import ABSENT, Job, Reason
 from amldask.model.protocol import Change, Drain, Reply
 from amldask.model.wishes import EndPool, TakeBack
-from amldask.model.words import Say, count, size
+from amldask.model.words import Say, count
 from amldask.session import guest, private_files
 from amldask.session.lookup import Lookup
 from amldask.session.session import SHORT, Session, client_of
-from amldask.store import kept, record
+from amldask.store import kept, record, runs
 from amldask.store.files import Busy
 from amldask.store.record import Record
 
@@ -46,14 +46,14 @@ def _left(deadline: float, most: float, least: float = 1.0) -> float:
 
 
 def down_all(
-    sessions: Sequence[Session], say: Say, deadline: float, keep_scheduler: bool, wait: bool
+    sessions: Sequence[Session], say: Say, deadline: float, keep_scheduler: bool, wait: bool, discard: bool
 ) -> Outcome:
     """Side by side, so that one which is slow to end keeps no other's nodes running."""
     if not all(session.standalone for session in sessions):
         import_module("distributed")  # Threads that import a package at once may deadlock.
     outcome = Outcome()
     for each in in_parallel(
-        lambda session: down(session, say, deadline, keep_scheduler, wait=wait), sessions
+        lambda session: down(session, say, deadline, keep_scheduler, wait=wait, discard=discard), sessions
     ):
         outcome.add(Outcome(problems=[str(each)]) if isinstance(each, AmlDaskError) else each)
     return outcome
@@ -66,8 +66,12 @@ def down(
     keep_scheduler: bool = False,
     detail: str = BY_USER,
     wait: bool = True,
+    discard: bool = True,
 ) -> Outcome:
-    """Ends every pool and then the scheduler. The nodes are told first, which needs no lock and no Azure."""
+    """Ends every pool and then the scheduler. The nodes are told first, which needs no lock and no Azure.
+
+    Without `discard`, its datasets stay, and what a failed run has kept.
+    """
     outcome = Outcome()
     with ExitStack() as held:
         if unrecorded := session.record is None:  # Only its jobs lead to its scheduler.
@@ -99,11 +103,14 @@ def down(
         if session.error:
             outcome.problems.append(f"Session {session.name} may have other jobs. {session.error}")
         if not keep_scheduler:
-            if session.hosts and session.snapshot.kept_bytes:
-                say(f"The kept results ({size(session.snapshot.kept_bytes)}) are discarded.")
+            held_before = kept.summary(session.name) if session.record else ""
             _stop_run(session)
             if not _stop_scheduler(session, _left(deadline, 10, 3)):
                 outcome.problems.append(f"The scheduler of session {session.name} would not stop.")
+            if discard and session.record:
+                kept.remove(session.name)
+                if held_before:
+                    say(f"The {held_before} of session {session.name} are discarded.")
             session.note(lambda stored: vars(stored).update(settings=None, limits=None, code=[], pools={}))
             close(session, outcome)
     return outcome
@@ -316,10 +323,22 @@ def close_finished(sessions: Collection[Session]) -> None:
 def close(session: Session, outcome: Outcome) -> None:
     outcome.problems += private_files.delete(session)
     if session.record and not session.process:
-        kept.remove(session.name)
+        kept.tidy(session.name)
     if not outcome.problems and not session.live and not session.error:
         session.note(lambda stored: setattr(stored, "ended", stored.ended or time.time()))
         record.prune()
+
+
+def what_stays(session: str) -> str:
+    """Of a session with no scheduler. Empty if it keeps nothing."""
+    if not (held := kept.summary(session)):
+        return ""
+    is_run = runs.read(session) is not None
+    use = f"run --resume --session {session}" if is_run else f"scheduler-up --session {session}"
+    return (
+        f"Session {session} still has its {held}. `amldask {use}` takes them up, and `amldask down --session "
+        f"{session}` discards them."
+    )
 
 
 def _stop_scheduler(session: Session, timeout: float) -> bool:

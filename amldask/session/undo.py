@@ -64,13 +64,26 @@ def take_back(
     return outcome
 
 
-def undo(session: Session, additions: Sequence[Added], say: Say, detail: str = stop.BY_USER) -> Outcome:
-    """The scheduler ends too if one of these started it, unless others have pools on a named session."""
+def undo(
+    session: Session,
+    additions: Sequence[Added],
+    say: Say,
+    detail: str = stop.BY_USER,
+    has_failed: bool = False,
+) -> Outcome:
+    """The scheduler ends too if one of these started it, unless others have pools on a named session.
+
+    What it has kept then stays if a run `has_failed`, or if some of it is from an earlier scheduler.
+    """
     session.reload()
     session.look(SHORT)
     started = any(added.started_scheduler for added in additions)
     if started and (additions[0].anonymous or not _has_others(session, additions)):
-        return end_session(session, say, detail)
+        is_inherited = session.snapshot.has_earlier_datasets or session.scheduler != "up"
+        outcome = end_session(session, say, detail, discard=not (has_failed or is_inherited))
+        if not has_failed and (stays := stop.what_stays(session.name)):
+            say(stays)
+        return outcome
     outcome = Outcome()
     if started:
         session.note(lambda stored: setattr(stored, "private", False))
@@ -94,8 +107,8 @@ def undo(session: Session, additions: Sequence[Added], say: Say, detail: str = s
     return outcome
 
 
-def end_session(session: Session, say: Say, detail: str = stop.BY_USER) -> Outcome:
-    outcome = stop.down(session, say, stop.after(stop.TIMEOUT), detail=detail)
+def end_session(session: Session, say: Say, detail: str = stop.BY_USER, discard: bool = True) -> Outcome:
+    outcome = stop.down(session, say, stop.after(stop.TIMEOUT), detail=detail, discard=discard)
     if line := session.closing_line():
         say(line)
     return outcome

@@ -149,8 +149,11 @@ class Settings(PoolSettings):
     sleep_after: Duration = key(
         None, "After this long with no task, keep the results and release the nodes (default: off)."
     )
+    keep_every: Duration = key(
+        600, "How often results are copied to the scheduler's disk while tasks run (default: 10m)."
+    )
     keep_limit: Annotated[int | None, PlainValidator(values.disk)] = key(
-        None, "Room for kept results, such as 50GiB, or off (default: half the free disk)."
+        None, "Room for all your sessions' kept results, such as 50GiB, or off (default: half the free disk)."
     )
     keep_directory: Folder | None = key(None, "Where kept results are stored (default: the state folder).")
     repeat_run: bool = key(True, "Repeat each `client.run` on workers that join later (default: true).")
@@ -199,6 +202,7 @@ LIMIT_KEYS = (
     "held_timeout",
     "budget",
     "sleep_after",
+    "keep_every",
     "keep_limit",
     "keep_directory",
     "repeat_run",

@@ -17,15 +17,17 @@ from amldask.concurrency import in_parallel
 from amldask.errors import AmlDaskError, BackendError
 from amldask.model.job import FINAL_STATUSES, Job
 from amldask.model.words import Say, count, size
-from amldask.node.messages import KEPT_FOLDER, KEPT_LIST, OUTPUTS
+from amldask.node.messages import ERRORS, KEPT_FOLDER, KEPT_LIST, OUTPUTS
 from amldask.session.lookup import Lookup
 from amldask.settings import values
 from amldask.standalone import target
-from amldask.store import record
+from amldask.store import failures, files, record
 
 FOLDER = "amldask-results"
 #: Bytes that `submit` brings unasked.
 UNASKED = 2**30
+#: No list of failed tasks is longer.
+ERRORS_BYTES = 2**27
 #: How many files an error names, and the seconds between lines of progress.
 NAMED = 10
 PROGRESS_INTERVAL = 2.0
@@ -119,7 +121,7 @@ class Download:
         self._total = sum(blobs[name].size for name in names)
         outcome.left = sum(blob.size for blob in blobs.values()) - self._total
         if not names:
-            return outcome
+            return self._with_errors(outcome, blobs)
         folder = target.Folder(outcome.folder, job.name)
         self.say(f"Bringing {count(len(names), 'file')}, {size(self._total)}, to {outcome.folder}.")
         problems = in_parallel(lambda name: self._bring(folder, name, blobs[name]), names)
@@ -128,6 +130,15 @@ class Download:
                 outcome.problems[name] = str(problem)
             else:
                 outcome.files.append(name)
+        return self._with_errors(outcome, blobs)
+
+    def _with_errors(self, outcome: DownloadResult, blobs: dict[str, Blob]) -> DownloadResult:
+        """Stores the job's list of failed tasks where `amldask errors` reads it."""
+        blob = blobs.get(f"{OUTPUTS}/{ERRORS}")
+        if not blob or blob.size <= ERRORS_BYTES:
+            with suppress(OSError, BackendError):
+                listed = b"".join(self.results.read(blob)) if blob else b""
+                files.write_atomically(failures.list_path(self.job.session), listed)
         return outcome
 
     def _usual_folder(self) -> Path:

@@ -7,7 +7,7 @@ from typing import Any
 #: The keys of a pool of format 2 that say what was asked for, and those that also say how things stand.
 WANTED_2 = (
     *("settings", "spec", "adaptive", "one_node_jobs", "replace"),
-    *("config_file", "price", "fallback", "idle_shutdown"),
+    *("config_file", "price", "fallback"),
 )
 BOTH_2 = ("target", "deadline", "layout", "offers")
 

@@ -20,7 +20,7 @@ from amldask.model.pool import Pool
 from amldask.model.session import SchedulerRecord
 from amldask.settings import Workspace
 from amldask.settings.stored import Document, Stored
-from amldask.store import files, migrations, usage
+from amldask.store import files, kept, migrations, runs, usage
 
 FORMAT = 3
 #: Ended jobs that a session shows, and ended sessions on this machine that are kept.
@@ -117,8 +117,12 @@ def put(record: Record, pools: Iterable[Pool], jobs: Collection[Job]) -> None:
 
 
 def prune() -> None:
-    """Sessions that can be resumed are counted apart, so that short runs do not push them out."""
+    """Sessions that can be resumed are counted apart, and those that keep results are not counted at all."""
     ended = sorted((record for record in read_all() if record.ended), key=lambda record: record.ended or 0)
+    for record in ended:
+        if runs.folder(record.session).exists() and runs.read(record.session) is None:
+            kept.tidy(record.session)
+    ended = [record for record in ended if not kept.holds_anything(record.session)]
     for resumable in (True, False):
         for record in [each for each in ended if bool(each.settings) == resumable][:-KEPT_SESSIONS]:
             shutil.rmtree(files.session_folder(record.session), ignore_errors=True)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from benchmarks.adaptive.results import STRATEGIES, TARGET, Comparison
+from benchmarks.adaptive.results import TARGET, Comparison
 
 COLOURS = {"amldask": "#0072b2", "stock": "#d55e00", "fixed": "#009e73", "oracle": "#222222"}
 MARKERS = {"amldask": "o", "stock": "^", "fixed": "s"}
@@ -49,7 +49,7 @@ def _timeline(axes: Axes, comparison: Comparison) -> None:
 
 def _ratios(axes: Axes, comparison: Comparison) -> None:
     axes.add_patch(Rectangle((0.01, 0.01), TARGET - 0.01, TARGET - 0.01, color="#e6e6e6", zorder=0))
-    for name in reversed(STRATEGIES):
+    for name in reversed(MARKERS):
         points = comparison.ratios(name, "completion"), comparison.ratios(name, "node_hours")
         axes.scatter(*points, s=12, color=COLOURS[name], marker=MARKERS[name], alpha=0.6, linewidths=0)
     axes.set(xlabel="time / oracle's", yscale="log", xlim=(0.3, 1.9), ylim=(0.5, 64))

@@ -10,7 +10,7 @@ from benchmarks.adaptive.oracle import best_plan
 from benchmarks.adaptive.simulation import Outcome, Simulation
 from benchmarks.adaptive.strategies import Fixed, Policy, Stock
 
-STRATEGIES = ("amldask", "stock", "fixed")
+STRATEGIES = ("amldask", "second run", "stock", "fixed")
 #: The most that amldask's node-hours and completion time may be, as multiples of the oracle's.
 TARGET = 1.3
 
@@ -37,6 +37,8 @@ class Comparison:
             for label, measure in (("node-hours", "node_hours"), ("time", "completion"))
             if self.ratio("amldask", measure) > TARGET
         ]
+        if (again := self.ratio("second run", "node_hours")) > TARGET:
+            missed.append(f"a second run's node-hours {again:.2f}x the oracle's")
         if (against := self.ratio("amldask", "product") / self.ratio("stock", "product")) >= 1:
             missed.append(f"product {against:.2f}x stock's")
         return missed
@@ -49,6 +51,7 @@ def compare(name: str, seeds: range) -> Comparison:
         plan, best = best_plan(workload)
         # The fixed pool is no straw man: it has the largest size that the oracle orders.
         sizes = {pool: max(plan[key].nodes for key in plan if key[0] == pool) for pool in workload.maximum}
-        rivals = {"amldask": Policy(), "stock": Stock(), "fixed": Fixed(sizes)}
+        Simulation(workloads.earlier_run(workload), earlier := Policy()).run()
+        rivals = {"amldask": Policy(), "second run": Policy(earlier), "stock": Stock(), "fixed": Fixed(sizes)}
         runs[seed] = {"oracle": best} | {key: Simulation(workload, rivals[key]).run() for key in STRATEGIES}
     return Comparison(name, runs)

@@ -11,20 +11,42 @@ from typing import Any
 from distributed import Scheduler
 from distributed.deploy.adaptive_core import AdaptiveCore
 
-from amldask.model.policy import NodeView, PoolView, Work, decide, seconds_left, smooth_load
+from amldask.model.policy import (
+    LEAST_IDLE,
+    NodeView,
+    PoolView,
+    Work,
+    decide,
+    seconds_left,
+    smooth_load,
+    starting_estimate,
+)
 from benchmarks.adaptive.simulation import Pool, Prefix, Simulation, Strategy
 
 
 class Policy(Strategy):
-    """amldask's policy, shown only what a scheduler can see."""
+    """amldask's policy, shown only what a scheduler can see, and what the `earlier` run's has measured."""
 
     polls = True
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: Policy | None = None) -> None:
         self.loads: dict[str, float] = {}
+        self.earlier_durations = earlier.durations if earlier else {}
+        self.earlier_pauses = (*earlier.pauses, None) if earlier else ()
+        self.durations: dict[str, float] = {}
+        self.pauses: list[float] = []
+        self._idle_for = 0.0
+
+    def _measure(self, sim: Simulation, has_work: bool) -> None:
+        for pool in sim.pools.values():
+            self.durations |= {name: p.total / p.finished for name, p in pool.prefixes.items() if p.finished}
+        if has_work and self._idle_for > LEAST_IDLE:
+            self.pauses.append(self._idle_for)
+        self._idle_for = 0.0 if has_work else self._idle_for + 1
 
     def tick(self, sim: Simulation) -> None:
         views = {pool: self._view(pool, sim.now) for pool in sim.pools.values()}
+        self._measure(sim, any(view.work for view in views.values()))
         for pool, view in views.items():
             others = [seconds_left(other) for other in views.values() if other is not view and other.work]
             if others and None not in others:
@@ -45,10 +67,12 @@ class Policy(Strategy):
                 p.ready,
                 p.waiting,
                 len(p.started),
-                p.total / p.finished if p.finished else None,
+                p.total / p.finished
+                if p.finished
+                else starting_estimate(self.earlier_durations.get(name), p.longest(now)),
                 p.longest(now),
             )
-            for p in pool.prefixes.values()
+            for name, p in pool.prefixes.items()
             if p.ready or p.waiting or p.started
         )
         return PoolView(
@@ -61,6 +85,7 @@ class Policy(Strategy):
             arrivals=tuple(pool.arrivals),
             load=self.loads.get(pool.name),
             stalled_for=now - pool.moved,
+            pauses=(*self.earlier_pauses, *self.pauses) if self.earlier_pauses else (),
         )
 
 

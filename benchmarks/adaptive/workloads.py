@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 SLOTS = {"cpu": 4, "gpu": 1}
 #: A seed takes these in turn, so that some runs are limited by the maximum and others are not.
 MAXIMA = (16, 32, 64)
+#: Seconds between a notebook's cells.
+PAUSES = (20, 1200)
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def notebook(rng: Random) -> list[Submission]:
     cells = []
     for cell in range(rng.randint(6, 8)):
         stage = _stage(rng, "cpu", f"cell{cell}", round(_log_uniform(rng, 20, 600)), _log_uniform(rng, 2, 30))
-        cells.append(Submission((stage,), pause=_log_uniform(rng, 20, 1200) if cell else 0.0, phase=cell))
+        cells.append(Submission((stage,), pause=_log_uniform(rng, *PAUSES) if cell else 0.0, phase=cell))
     return cells
 
 
@@ -112,3 +114,21 @@ def make(name: str, seed: int) -> Workload:
     used = {stage.pool for submission in submissions for stage in submission.stages}
     maximum = {pool: size for pool, size in (("cpu", most), ("gpu", most // 2)) if pool in used}
     return Workload(name, seed, maximum, submissions)
+
+
+def earlier_run(workload: Workload) -> Workload:
+    """The same program on another day: tasks up to a third quicker or slower, other pauses and boots."""
+    rng = Random(f"earlier {workload.name} {workload.seed}")
+    factor = _log_uniform(rng, 0.75, 1.33)
+
+    def changed(submission: Submission) -> Submission:
+        stages = tuple(
+            replace(stage, durations=tuple(factor * seconds for seconds in stage.durations))
+            for stage in submission.stages
+        )
+        is_a_persons = submission.pause and not submission.overlaps
+        return replace(
+            submission, stages=stages, pause=_log_uniform(rng, *PAUSES) if is_a_persons else submission.pause
+        )
+
+    return replace(workload, seed=-1 - workload.seed, submissions=tuple(map(changed, workload.submissions)))

@@ -9,6 +9,8 @@ from typing import Any
 
 import cloudpickle
 
+from amldask.model.graphs import computes
+
 #: Results of these types hold no object of the user's whose methods a task could call.
 PLAIN_TYPES = re.compile(
     r"(numpy|pandas|pyarrow|xarray|scipy)\.|(builtins\.)?(int|float|bool|str|bytes|NoneType)$"
@@ -51,8 +53,3 @@ class Reach:
                 inputs = (known[other] for other in graph[key].dependencies)
                 known[key] = any(inputs) or self.of_value(graph[key])
         return [key for key in keys if computes(graph, key) and known[key]]
-
-
-def computes(graph: Mapping[Any, Any], key: Any) -> bool:
-    """False where the graph only refers to a future."""
-    return key in graph and key not in getattr(graph[key], "dependencies", (key,))

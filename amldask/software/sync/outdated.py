@@ -13,9 +13,10 @@ from distributed.diagnostics.plugin import SchedulerPlugin
 from distributed.scheduler import TaskState
 
 from amldask.errors import AmlDaskError
+from amldask.model.graphs import computes
 from amldask.model.words import held_by_old_code
 from amldask.scheduler import dask_internals
-from amldask.software.code.reach import Reach, computes
+from amldask.software.code.reach import Reach
 
 if TYPE_CHECKING:
     from amldask.scheduler.server import SessionScheduler

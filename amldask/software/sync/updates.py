@@ -55,6 +55,7 @@ class Updates(SchedulerPlugin):
         #: What has changed without every worker having followed.
         self._unsettled = Difference(altered=[], added={}, files=[])
         self._lock = asyncio.Lock()
+        scheduler.bundles = lambda: self.versions.sent.values()
         scheduler.add_plugin(self)
         scheduler.handlers.update(amldask_code=self.update, amldask_modules=self.modules)
         scheduler.stream_handlers.update({"amldask-hello": self._greet, "amldask-mark": self._mark})
