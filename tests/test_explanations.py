@@ -38,7 +38,7 @@ def test_a_worker_that_cannot_be_set_up_ends_the_wait_with_the_error(azure, task
 
 
 def test_the_services_quota_error_is_shown(azure, task):
-    azure.subscription_readable, azure.quota["standardFSv2Family"] = False, [2, 0]
+    azure.subscription_readable, azure.quota["standardDDSv4Family"] = False, [2, 0]
     assert "JobNodeCountExceedsCoreQuota" in task("pool-up", "--nodes", 2, code=1).stderr
 
 

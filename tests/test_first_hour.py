@@ -186,7 +186,7 @@ def test_tasks_see_no_pytorch_launch_and_have_room(azure, task):
         assert not variables.keys() & {"RANK", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"}
         assert "MLFLOW_RUN_ID" not in variables and "MLFLOW_TRACKING_URI" in variables
         assert (variables["MASTER_PORT"], variables["DATASET_MOUNT_CACHE_SIZE"]) == ("1234", "4GB")
-        assert shared_memory == 60 * 2**30
+        assert shared_memory == 64 * 2**30
 
 
 def test_shared_memory_follows_the_sizes_name_and_yields_to_a_template(azure, task):
@@ -303,19 +303,19 @@ def test_a_failed_build_is_shown_with_its_log(azure, task):
 
 
 def test_a_queued_pool_shows_the_quota_error_of_its_cluster(azure, task):
-    azure.subscription_readable, azure.quota["standardFSv2Family"] = False, [2, 2]
+    azure.subscription_readable, azure.quota["standardDDSv4Family"] = False, [2, 2]
     waiting = task.start("pool-up", "--nworkers", 1)
 
     said = waiting.read_until("request more quota")
 
     assert "ClusterCoreQuotaReached: Operation results in exceeding quota limits" in said
     assert "ClusterCoreQuotaReached" in task("status").stdout
-    azure.quota["standardFSv2Family"] = [2, 0]
+    azure.quota["standardDDSv4Family"] = [2, 0]
     assert waiting.finish().returncode == 0
 
 
 def test_the_clients_of_an_adaptive_pool_hear_of_that_error_too(azure, task):
-    azure.subscription_readable, azure.quota["standardFSv2Family"] = False, [2, 2]
+    azure.subscription_readable, azure.quota["standardDDSv4Family"] = False, [2, 2]
     task("pool-up", "--max-nodes", 1)
     with connect() as client:
         waiting = client.submit(abs, -1)

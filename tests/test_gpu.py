@@ -84,7 +84,7 @@ def test_a_node_without_the_gpus_that_were_asked_for_fails(azure, task):
 
 def test_the_image_follows_the_vm_size_and_not_the_pools_name(azure, task):
     azure.hold, azure.subscription_readable = True, False
-    azure.computes |= {"train": cluster("train", "Standard_NC12s_v3"), "no-gpu": cluster("no-gpu")}
+    azure.computes |= {"train": cluster("train", "Standard_NC48ads_A100_v4"), "no-gpu": cluster("no-gpu")}
     write("amldask.yaml", "pools: {gpu: {gpu: false, pip: other}}")
     for pool in ("train", "no-gpu", "gpu"):
         task("pool-up", "--pool", pool, "--no-wait")

@@ -27,7 +27,7 @@ FLIGHTS = ROOT / "examples" / "flights.py"
 def test_flights_run_on_two_pools_through_the_sdk(azure, task):
     session = task.json("scheduler-up")["session"]
     first = task("pool-up", "--pool", "cpu", "--nodes", 2, "--nworkers", 1)
-    assert "2 nodes x 1 process x 2 threads = 2 workers, 4 GiB each" in first.stderr
+    assert "2 nodes x 1 process x 2 threads = 2 workers, 8 GiB each" in first.stderr
     assert "2 of 2 workers joined" in first.stderr
     second = task.json("pool-up", "--pool", "big", "--nworkers", 2, "--nthreads", 1)
     assert second == {

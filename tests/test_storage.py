@@ -14,7 +14,7 @@ from tests.standin.runner import FINAL
 from tests.standin.server import GROUP, GROUP_ID, SUBSCRIPTION, WORKSPACE
 from tests.support import until, write
 
-CPU = Compute("cpu", "Standard_F2s_v2", has_identity=True)
+CPU = Compute("cpu", "Standard_D2ds_v4", has_identity=True)
 BARE = replace(CPU, has_identity=False)
 SERVERLESS = replace(CPU, name="serverless", serverless=True)
 BLOB_ROLE = "storageBlobDataContributor"

@@ -109,7 +109,7 @@ def test_a_project_with_mounts_and_outputs_on_serverless_nodes_ends_as_its_scrip
     write("project/src/rain/__init__.py", "from ._version import NUMBER\ndef drops(): return NUMBER")
     write("project/src/rain/service.key", "SECRET")
     arguments = ["a b", "${{inputs.x}}", "$(touch no)", "--nodes", "é'\""]
-    flags = ("--nodes", 2, "--vm-size", "Standard_F2s_v2", "--spot", "--budget", "1USD")
+    flags = ("--nodes", 2, "--vm-size", "Standard_D2ds_v4", "--spot", "--budget", "1USD")
 
     done = task("submit", write("main.py", PROJECT), *flags, "--", *arguments, code=7)
 
@@ -200,8 +200,8 @@ def test_mistakes_and_failed_uploads_are_errors_before_anything_is_bought(laptop
     laptop.workspace["tags"] = {"amldask-max-nodes": "4"}
     for flags, cause in (
         (("--nodes", 5), "amldask-max-nodes"),
-        (("--vm-size", "Standard_F2s_v3"), "Standard_F2s_v2"),
-        (("--vm-size", "Standard_F2s_v2", "--pool", "cpu"), "Leave out --pool"),
+        (("--vm-size", "Standard_D2ds_v9"), "Standard_D2ds_v4"),
+        (("--vm-size", "Standard_D2ds_v4", "--pool", "cpu"), "Leave out --pool"),
         (("--spot", "--tls"), "no user-assigned identity"),
         (("--spot", "--budget", "5USD"), "price of pool serverless is not known"),
     ):

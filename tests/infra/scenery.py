@@ -135,11 +135,16 @@ class Made:
             for each in resources.children(self.azure, self.id, "computes")
         }
 
+    @property
+    def serverless_principals(self):
+        assigned = resources.get(self.azure, self.id)["identity"].get("userAssignedIdentities", {})
+        return [identity["principalId"] for identity in assigned.values()]
+
     def fields(self, name):
         return self.computes[name]["properties"]["properties"]
 
     def roles(self, name):
-        principal = self.computes[name]["identity"]["principalId"] if name in self.computes else name
+        principal = resources.default_principal(self.computes[name]) if name in self.computes else name
         return {role for _, who, role, _ in resources.assignments(self.azure) if who == principal}
 
     @property

@@ -82,7 +82,7 @@ def test_a_failed_sign_in_or_a_wrong_workspace_is_the_only_failure(site, task):
 def test_each_fault_fails_its_own_line_with_a_fix(healthy, task):
     site = healthy
     site.permissions[WORKSPACE_ID] = {"actions": ["*/read"]}
-    site.quota["standardFSv2Family"] = [20, 14]
+    site.quota["standardDDSv4Family"] = [20, 14]
     site.addresses_used[SUBNET_ID] = 249
     site.computes["cpu"]["identity"]["principalId"] = "stranger"
     resources.assign(site, GROUP_ID, "login-identity", "contributor")

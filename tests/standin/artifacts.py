@@ -32,9 +32,10 @@ def upload(job):
     for outputs in sorted(job.folder.glob("node-*/mnt/azureml/cr/j/*/exe/wd/outputs")):
         if outputs.is_symlink():
             continue
+        disk = job.folder / outputs.relative_to(job.folder).parts[0]
         for folder, _, names in os.walk(outputs):
             for path in (Path(folder, name) for name in names):
-                target = folder_of(job) / path.relative_to(outputs)
+                target = folder_of(job) / job.retry_of.get(disk, "") / path.relative_to(outputs)
                 if path.is_symlink() or UNFIT.search(str(target.relative_to(job.azure.storage / CONTAINER))):
                     continue
                 target.parent.mkdir(parents=True, exist_ok=True)

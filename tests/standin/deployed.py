@@ -4,10 +4,12 @@ import dataclasses
 
 from tests.standin import resources, storage
 from tests.standin.resources import GROUP_PATH, ML, children, provider
-from tests.standin.server import WORKSPACE, WORKSPACE_ID, Refusal, route, setup
+from tests.standin.server import LOCATION, WORKSPACE, WORKSPACE_ID, Refusal, route, setup
+from tests.standin.workspace import check_subscription_role
 
 DEPLOYED = f"{GROUP_PATH}/providers/{ML}/(?!{WORKSPACE}\\b)[^/]+"
 JOBS = f"(/history/v1.0|)({DEPLOYED})(/(?:jobs|runs|environments|codes|datastores).*)"
+REDUNDANCIES = ("LRS", "ZRS", "GRS", "GZRS", "RAGRS", "RAGZRS")
 
 
 @setup
@@ -15,6 +17,8 @@ def workspaces(azure):
     azure.deleted_workspaces = set()
     #: The ID of the deployed workspace that takes jobs.
     azure.serving = None
+    #: The redundancies of storage that the region has. One with no pair has none that is geographic.
+    azure.redundancies = list(REDUNDANCIES)
 
 
 @provider(ML)
@@ -25,6 +29,21 @@ def put_workspace(azure, new, old):
 
 
 @provider("Microsoft.Storage/storageAccounts")
+def put_account(azure, new, old):
+    sku = new.get("sku", {}).get("name", "Standard_LRS")
+    if not old and sku.removeprefix("Standard_") not in azure.redundancies:
+        raise Refusal(400, "RedundancyConfigurationNotAvailableInRegion", f"{sku} is not available here.")
+    check_global_name(azure, new, old)
+
+
+@route("GET", "/subscriptions/[^/]+/providers/Microsoft.Storage/skus")
+def storage_skus(azure, request):
+    check_subscription_role(azure)
+    offers = [(LOCATION, kind) for kind in azure.redundancies] + [("eastus", kind) for kind in REDUNDANCIES]
+    common = {"resourceType": "storageAccounts", "kind": "StorageV2", "restrictions": []}
+    return {"value": [common | {"name": f"Standard_{kind}", "locations": [place]} for place, kind in offers]}
+
+
 @provider("Microsoft.ContainerRegistry/registries")
 def check_global_name(azure, new, old):
     if not old and any(key.endswith(f"/{new['type']}/{new['name']}".lower()) for key in azure.resources):
@@ -35,6 +54,7 @@ def serve(azure, workspace_id):
     """Runs jobs on this workspace's computes. `NAME-identity` signs in as a compute's own principal."""
     azure.serving = workspace_id
     azure.workspace["properties"] = resources.get(azure, workspace_id)["properties"]
+    azure.workspace["identity"] = resources.get(azure, workspace_id)["identity"]
     azure.identity_datastore = azure.workspace["properties"].get("systemDatastoresAuthMode") == "identity"
     azure.computes = {each["name"]: each for each in children(azure, workspace_id, "computes")}
 

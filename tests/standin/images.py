@@ -23,6 +23,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
+from tests.standin import resources
 from tests.standin.server import setup
 
 CACHE = Path(tempfile.gettempdir(), f"amldask-images-{os.getuid()}")
@@ -32,6 +33,7 @@ PYTHON = platform.python_version()
 OFFLINE = "(The stand-in builds only from the versions that are installed beside amldask.)"
 #: Microsoft's base images have a Python, and no package.
 STOCK = "mcr.microsoft.com/azureml/openmpi"
+PULLING = ("acrPull", "acrPush", "contributor", "reader")
 #: What the image of the registered environment holds, of what is installed.
 REGISTERED = (
     "distributed",
@@ -115,9 +117,23 @@ def check_registry(azure):
         return
     for key in ("containerRegistry", "storageAccount"):
         found = azure.resources.get((fields.get(key) or "").lower(), {}).get("properties", {})
-        rules = found.get("networkRuleSet") or found.get("networkAcls") or {}
-        if found.get("publicNetworkAccess") == "Disabled" or rules.get("defaultAction") == "Deny":
+        if resources.is_closed(found):
             raise BuildFailed("denied: client with IP '192.0.2.1' is not allowed access.")
+
+
+def pull_refusal(azure, environment, principal):
+    """The error of nodes that cannot pull a built image from the workspace's registry, or None."""
+    registry = azure.resources.get((azure.workspace["properties"].get("containerRegistry") or "").lower())
+    if not registry or not environment.get("condaFile") or registry["properties"].get("adminUserEnabled"):
+        return None
+    for scope, who, role, _ in resources.assignments(azure):
+        if (
+            who == principal
+            and role in PULLING
+            and f"{registry['id']}/".lower().startswith(f"{scope}/".lower())
+        ):
+            return None
+    return "Failed to pull Docker image: the compute could not authenticate with the registry."
 
 
 def solve(azure, conda):

@@ -155,6 +155,8 @@ def listing(azure, request):
 @route("POST", JOBS + "/([^/]+)/cancel")
 def cancel(azure, request, name):
     job = named(azure, name)
+    if job.status == "Completed":
+        return 200, None
     if job.status in FINAL or job.status == "Finalizing":
         raise Refusal(400, "UserError", f"The run {name} is in state {job.status} and cannot be cancelled.")
     job.cancel()
@@ -164,18 +166,19 @@ def cancel(azure, request, name):
 @route("GET", f"/history/v1.0{WORKSPACE_ID}/runs/([^/]+)/details")
 def details(azure, request, name):
     job = named(azure, name)
-    logs = {f"user_logs/{log.name}": log for log in sorted(job.folder.glob("std_log*.txt"))}
-    logs |= {f"azureml-logs/{log.name}": log for log in job.folder.glob(BUILD_LOG)}
+    files = {path.relative_to(job.folder).as_posix(): "user_logs" for path in job.logs()}
+    files |= {log.name: "azureml-logs" for log in job.folder.glob(BUILD_LOG)}
+    logs = {f"{kind}/{file}": f"{azure.url}/blob/{name}/{file}?sig=signed" for file, kind in files.items()}
     return {
         "runId": name,
         "status": job.status,
         "error": job.error and {"error": {"code": "UserError", "message": job.error}},
-        "logFiles": {path: f"{azure.url}/blob/{name}/{log.name}?sig=signed" for path, log in logs.items()},
+        "logFiles": logs,
     }
 
 
-@route("HEAD", r"/blob/([^/]+)/(\w+\.txt)", public=True)
-@route("GET", r"/blob/([^/]+)/(\w+\.txt)", public=True)
+@route("HEAD", r"/blob/([^/]+)/((?:retry_\d+/)?\w+\.txt)", public=True)
+@route("GET", r"/blob/([^/]+)/((?:retry_\d+/)?\w+\.txt)", public=True)
 def log_file(azure, request, name, file):
     """As Azure Blob: a range needs its first byte, and one that is malformed is ignored."""
     wanted = re.fullmatch(

@@ -127,14 +127,30 @@ def check_new_compute(azure, new):
     if size is None:
         raise Refusal(400, "InvalidPropertyValue", f"The VM size {fields['vmSize']} is not supported.")
     family, cores, *_ = size
-    limit, used = azure.quota[family]
+    limit, used = azure.quota.get(family, (0, 0))
     if fields.get("vmPriority") != "LowPriority" and limit - used * (kind == "ComputeInstance") < cores:
         message = f"The subscription has a {family} vCPU quota of {limit}, too little for one node."
         raise Refusal(400, "ClusterMinNodesExceedCoreQuota", message)
+    if kind == "ComputeInstance":
+        check_share_mount(azure, new)
     if kind == "ComputeInstance" and any(
         key.endswith(f"/computes/{new['name']}".lower()) for key in azure.resources
     ):
         raise Refusal(400, "BadRequest", f"The compute name {new['name']} is in use in this region.")
+
+
+def check_share_mount(azure, instance):
+    """Where datastores go by identity, an instance mounts the file share only as a user-assigned one."""
+    workspace = get(azure, parent_of(instance["id"]))["properties"]
+    assigned = (instance.get("identity") or {}).get("userAssignedIdentities") or {}
+    principals = {identity["principalId"] for identity in assigned.values()}
+    may_mount = any(
+        who in principals and role == "storageFileDataPrivilegedContributor"
+        for scope, who, role, _ in resources.assignments(azure)
+        if scope.lower() == workspace["storageAccount"].lower()
+    )
+    if workspace.get("systemDatastoresAuthMode") == "identity" and not may_mount:
+        raise Refusal(400, "StorageMountError", f"The setup of {instance['name']} failed to mount storage.")
 
 
 @provider("Microsoft.Network/privateEndpoints")

@@ -19,6 +19,7 @@ PROVIDERS = {}
 #: The types that a GET shows as they are stored.
 PLAIN = (
     "ContainerRegistry/registries|Storage/storageAccounts|OperationalInsights/workspaces|Insights/components|"
+    "ManagedIdentity/userAssignedIdentities|"
     "Network/(?:routeTables|privateEndpoints|privateDnsZones|networkInterfaces)"
 )
 
@@ -111,18 +112,57 @@ def put(azure, resource_id, body):
     new["name"] = new["id"].rpartition("/")[2]
     new.setdefault("properties", {})["provisioningState"] = "Succeeded"
     policy.enforce(azure, new)
-    if "identity" in new:  # A resource that is made again under its old name is a new principal.
-        fresh = str(uuid.uuid5(uuid.NAMESPACE_URL, f"{new['id']} {next(azure.serial)}"))
-        new["identity"] |= {
-            "principalId": (old or {}).get("identity", {}).get("principalId", fresh),
-            "tenantId": TENANT,
-        }
+    if "identity" in new:
+        fill_identity(azure, new, old)
     if old and "privateEndpointConnections" in old.get("properties", {}):
         new["properties"]["privateEndpointConnections"] = old["properties"]["privateEndpointConnections"]
     if PROVIDERS.get(kind.lower(), lambda *_: None)(azure, new, old) is not False:
         touch(azure, new)
         azure.resources[resource_id.lower()] = new
     return new
+
+
+def new_principal(azure, resource):
+    """A resource that is made again under its old name is a new principal."""
+    return str(uuid.uuid5(uuid.NAMESPACE_URL, f"{resource['id']} {next(azure.serial)}"))
+
+
+def fill_identity(azure, new, old):
+    identity = new["identity"]
+    before = (old or {}).get("identity") or {}
+    if "SystemAssigned" in identity["type"]:
+        identity["principalId"] = before.get("principalId") or new_principal(azure, new)
+        identity["tenantId"] = TENANT
+    if (
+        new["type"] == ML
+        and "UserAssigned" in before.get("type", "")
+        and "UserAssigned" not in identity["type"]
+    ):
+        raise Refusal(400, "BadRequest", "A workspace cannot go back to a system-assigned identity alone.")
+    for identity_id in identity.get("userAssignedIdentities") or {}:
+        fields = get(azure, identity_id)["properties"]
+        identity["userAssignedIdentities"][identity_id] = {
+            key: fields[key] for key in ("principalId", "clientId")
+        }
+
+
+@provider("Microsoft.ManagedIdentity/userAssignedIdentities")
+def put_identity(azure, new, old):
+    for key in ("principalId", "clientId"):
+        new["properties"][key] = old["properties"][key] if old else new_principal(azure, new)
+
+
+def default_principal(resource):
+    """The object ID that a compute acts as: its own, or else that of its first user-assigned identity."""
+    identity = resource.get("identity") or {}
+    holders = [identity, *(identity.get("userAssignedIdentities") or {}).values()]
+    return next((holder["principalId"] for holder in holders if "principalId" in holder), None)
+
+
+def is_closed(properties):
+    """Whether a network rule keeps the public from the resource."""
+    rules = properties.get("networkRuleSet") or properties.get("networkAcls") or {}
+    return properties.get("publicNetworkAccess") == "Disabled" or rules.get("defaultAction") == "Deny"
 
 
 def permissions_at(azure, scope):

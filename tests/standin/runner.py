@@ -11,8 +11,8 @@ from contextlib import suppress
 
 import isodate
 
-from tests.standin import artifacts, storage
-from tests.standin.images import BuildFailed, image_for, node_python
+from tests.standin import artifacts, resources, storage
+from tests.standin.images import BuildFailed, image_for, node_python, pull_refusal
 from tests.standin.mounts import MountRefused, Mounts
 from tests.standin.nodes import start_node
 from tests.standin.workspace import size_of
@@ -30,6 +30,8 @@ class Job:
         self.creator, self.started, self.ended = "somebody", None, None
         self.nodes, self.lacks_quota = [], False
         self.folder = azure.folder / "jobs" / name
+        #: Where each restart puts its logs and outputs, and by a node's disk, that of its own start.
+        self.retry, self.retry_of = "", {}
         self.mounts = Mounts(azure, definition)
         self._thread = None
         self._stopped = self._evicted = self._restart = False
@@ -49,7 +51,7 @@ class Job:
         """A serverless job has the workspace's user-assigned identities if it asks for them, and no other."""
         if self.cluster:
             return self.azure.computes[self.cluster]
-        size = self.definition["resources"].get("instanceType") or "Standard_F4s_v2"
+        size = self.definition["resources"].get("instanceType") or "Standard_D4ds_v4"
         managed = (self.definition.get("identity") or {}).get("identityType") == "Managed"
         assigned = self.azure.workspace.get("identity", {}).get("userAssignedIdentities") if managed else None
         fields = {"vmSize": size.upper(), "scaleSettings": {"maxNodeCount": 1000}}
@@ -60,6 +62,11 @@ class Job:
         """Whom its nodes use identity-based storage as: the submitter, their default identity, or None."""
         if (self.definition.get("identity") or {}).get("identityType") == "UserIdentity":
             return storage.principal_of(self.azure, self.creator)
+        return self.node_principal
+
+    @property
+    def node_principal(self):
+        """Its nodes' default identity, or None."""
         identity = self.compute.get("identity") or {}
         if "SystemAssigned" in identity.get("type", ""):
             return identity.get("principalId", f"{self.cluster}-identity")
@@ -93,7 +100,10 @@ class Job:
         return max(self.folder.glob("node-0-*/mnt/azureml/cr/j/*/exe/wd"), key=os.path.getmtime) / "outputs"
 
     def log(self):
-        return "\n".join(path.read_text() for path in sorted(self.folder.glob("std_log*.txt")))
+        return "\n".join(path.read_text() for path in self.logs())
+
+    def logs(self):
+        return [*sorted(self.folder.glob("std_log*.txt")), *sorted(self.folder.glob("retry_*/std_log*.txt"))]
 
     def start(self, idle):
         self._thread = threading.Thread(target=self._run, args=(idle,), daemon=True)
@@ -121,6 +131,7 @@ class Job:
             while outcome == "restart":
                 self._kill()
                 self._evicted = False
+                self.retry = f"retry_{int(self.retry[-3:] or 0) + 1:03}"
                 outcome = self._attempt(idle)
         finally:
             self._kill(flush=outcome in ("Completed", "Failed") and not self._evicted)
@@ -151,6 +162,8 @@ class Job:
             if self._cancelled():
                 return "Canceled"
             self._pause()
+        if self.error:
+            return "Failed"
         try:
             self.mounts.check()
             if not idle:
@@ -195,6 +208,8 @@ class Job:
     def _unschedulable(self):
         if self.cluster and self.cluster not in self.azure.computes:
             return f"Unknown compute target '{self.cluster}'."
+        if not self.cluster and not self._serverless_reaches_workspace():
+            return "The serverless nodes could not reach the workspace or its storage, which are private."
         properties = self.compute["properties"]["properties"]
         if self.count > properties["scaleSettings"]["maxNodeCount"]:
             return f"Requested {self.count} nodes but the cluster has a smaller maximum."
@@ -204,6 +219,14 @@ class Job:
                 f"JobNodeCountExceedsCoreQuota: {self.count} nodes exceed the quota of the {family} family."
             )
         return None
+
+    def _serverless_reaches_workspace(self):
+        fields = self.azure.workspace["properties"]
+        managed = (fields.get("managedNetwork") or {}).get("isolationMode", "Disabled") != "Disabled"
+        if managed or (fields.get("serverlessComputeSettings") or {}).get("serverlessComputeCustomSubnet"):
+            return True
+        account = self.azure.resources.get((fields.get("storageAccount") or "").lower(), {})
+        return not any(map(resources.is_closed, (fields, account.get("properties", {}))))
 
     def _start_if_ready(self, queued):
         with self.azure.lock:
@@ -222,6 +245,7 @@ class Job:
             if self.lacks_quota:  # Only the cluster's `errors` say so.
                 return False
             self.mounts = Mounts(self.azure, self.definition)
+            self.error = pull_refusal(self.azure, self.environment, self.node_principal)
             self.status, self.started = "Running", self.started or time.time()
             return True
 
@@ -235,8 +259,10 @@ class Job:
             if rank in self.azure.absent_ranks:
                 continue
             name = f"std_log_process_{rank:02}.txt" if self.count > 1 else "std_log.txt"
-            with open(self.folder / name, "ab") as log:
+            (self.folder / self.retry).mkdir(exist_ok=True)
+            with open(self.folder / self.retry / name, "ab") as log:
                 self.nodes = [*self.nodes, start_node(self, rank, image, log)]
+        self.retry_of = dict.fromkeys(self.folder.glob("node-*"), self.retry) | self.retry_of
 
     def _kill(self, flush=False):
         """As when a container is removed: no signal that can be caught. `flush` unmounts in good order."""

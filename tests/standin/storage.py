@@ -66,7 +66,7 @@ def add_account(azure, **properties):
 def principal_of(azure, client):
     """The object ID behind a client id. `NAME-identity` is a compute's own."""
     compute = azure.computes.get(client.removesuffix("-identity")) or {}
-    own = (compute.get("identity") or {}).get("principalId")
+    own = resources.default_principal(compute)
     for holder in (azure.workspace, *azure.computes.values()):
         for identity in ((holder.get("identity") or {}).get("userAssignedIdentities") or {}).values():
             if identity.get("clientId") == client:
@@ -92,7 +92,7 @@ def goes_by_identity(azure, name):
     credentials = azure.other_datastores.get(name, {}).get("credentials")
     if credentials:
         return credentials["credentialsType"] == "None"
-    return azure.identity_datastore and name != SHARE
+    return azure.identity_datastore
 
 
 def nodes_refusal(job):
@@ -197,7 +197,8 @@ def datastore(azure, request, name):
 def file_datastore(azure, request, name):
     fields = {"datastoreType": "AzureFile", "accountName": "account", "isDefault": False}
     fields |= {"fileShareName": "code-391ff5ac-6576-460f-ba4d-7e03433c68b6", "protocol": "https"}
-    fields |= {"endpoint": "storage.test", "credentials": {"credentialsType": "AccountKey"}}
+    fields["endpoint"] = "storage.test"
+    fields["credentials"] = {"credentialsType": "None" if azure.identity_datastore else "AccountKey"}
     fields |= azure.other_datastores.get(name, {})
     return {"id": f"{WORKSPACE_ID}/datastores/{name}", "name": name, "properties": fields}
 

@@ -113,6 +113,7 @@ FUNCTIONS = {
     "string": lambda value: value if isinstance(value, str) else json.dumps(value, separators=(",", ":")),
     "substring": lambda text, start, length: text[start : start + length],
     "take": lambda values, count: values[:count],
+    "toObject": lambda values, key, value: {key(item): value(item) for item in values},
     "toLower": str.lower,
     "true": lambda: True,
     "tryGet": lambda value, *keys: functools.reduce(lambda at, key: (at or {}).get(key), keys, value),

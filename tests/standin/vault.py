@@ -109,7 +109,7 @@ def reaches(azure, compute, fields):
 
 
 def may(azure, compute, found, verb, name):
-    principal, fields = compute["identity"]["principalId"], found["properties"]
+    principal, fields = resources.default_principal(compute), found["properties"]
     if not fields.get("enableRbacAuthorization"):
         return any(
             each["objectId"] == principal and verb in each["permissions"]["secrets"]

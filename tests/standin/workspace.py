@@ -10,13 +10,15 @@ VAULT_ID = f"{GROUP_ID}/providers/Microsoft.KeyVault/vaults/kvscience"
 REGION = r"/subscriptions/[^/]+/providers/Microsoft.MachineLearningServices/locations/[^/]+"
 #: name: family, cores, GiB, GPUs, dollars an hour
 SIZES = {
-    "Standard_F2s_v2": ("standardFSv2Family", 2, 4, 0, 0.1),
+    "Standard_D2ds_v4": ("standardDDSv4Family", 2, 8, 0, 0.1),
+    "Standard_D4ds_v4": ("standardDDSv4Family", 4, 16, 0, 0.27),
+    "Standard_D32as_v4": ("standardDASv4Family", 32, 128, 0, 1.8),
     "Standard_NC4as_T4_v3": ("standard NCASv3_T4 Family", 4, 28, 1, 0.66),
-    "Standard_D32s_v3": ("standardDSv3Family", 32, 120, 0, 1.8),
-    "Standard_NC12s_v3": ("standardNCSv3Family", 12, 224, 2, 7.6),
+    "Standard_NC48ads_A100_v4": ("standardNCADSA100v4Family", 48, 440, 2, 7.6),
+    # A closed series, which amlhpc's template and release 0.1.0 deploy.
+    "Standard_F2s_v2": ("standardFSv2Family", 2, 4, 0, 0.1),
     "Standard_F4s_v2": ("standardFSv2Family", 4, 8, 0, 0.2),
     "Standard_F16s_v2": ("standardFSv2Family", 16, 32, 0, 0.8),
-    "Standard_D4ds_v4": ("standardDDSv4Family", 4, 16, 0, 0.27),
 }
 
 
@@ -35,7 +37,7 @@ def compute(name, kind, **properties):
     }
 
 
-def cluster(name, size="Standard_F2s_v2", max_nodes=8, subnet=SUBNET_ID, priority="Dedicated"):
+def cluster(name, size="Standard_D2ds_v4", max_nodes=8, subnet=SUBNET_ID, priority="Dedicated"):
     return compute(
         name,
         "AmlCompute",
@@ -51,7 +53,7 @@ def instance(name, address="127.0.0.1", subnet=SUBNET_ID):
     return compute(
         name,
         "ComputeInstance",
-        vmSize="STANDARD_F2S_V2",
+        vmSize="STANDARD_D2DS_V4",
         state="Running",
         enableNodePublicIp=True,
         connectivityEndpoints={"privateIpAddress": address},
@@ -67,9 +69,9 @@ def resources(azure):
         "location": LOCATION,
         "properties": {"discoveryUrl": f"{azure.url}/discovery", "keyVault": VAULT_ID},
     }
-    every = [instance("login"), cluster("cpu"), cluster("big", "Standard_D32s_v3", 100)]
-    azure.computes = {each["name"]: each for each in [*every, cluster("gpu", "Standard_NC12s_v3", 4)]}
-    #: Cores allowed and in use, by family.
+    every = [instance("login"), cluster("cpu"), cluster("big", "Standard_D32as_v4", 100)]
+    azure.computes = {each["name"]: each for each in [*every, cluster("gpu", "Standard_NC48ads_A100_v4", 4)]}
+    #: Cores allowed and in use, by family. A family with no row has none.
     azure.quota = {family: [10_000, 0] for family, *_ in SIZES.values()}
     #: A role on the resource group probably reads neither sizes nor quota.
     azure.subscription_readable = True
