@@ -15,7 +15,7 @@ CASES = {
     "--nodes=-1": "--nodes: cannot use",
     "--nodes two": "give a whole number",
     "--nodes 9": "maximum of 8 nodes",
-    "--pool gpu": "The quota for STANDARD_NC12S_V3 allows 0 nodes",
+    "--pool gpu": "The quota for STANDARD_NC48ADS_A100_V4 allows 0 nodes",
     "--pool bare": "has no subnet",
     "--scheduler 10.0.1.4": "give tcp://IP:PORT",
     "--scheduler tcp://127.0.0.1:1": "nothing listens there",
@@ -50,7 +50,7 @@ def refused(task, azure, *args):
 @pytest.mark.parametrize("flags", CASES)
 def test_a_mistaken_flag(azure, task, flags):
     azure.computes["bare"] = cluster("bare", subnet=None)
-    azure.quota["standardNCSv3Family"] = [0, 0]
+    azure.quota["standardNCADSA100v4Family"] = [0, 0]
     assert CASES[flags] in refused(task, azure, "pool-up", *flags.split())
 
 
@@ -142,4 +142,4 @@ def test_a_script_that_cannot_run_buys_nothing(azure, task):
 def test_unreadable_sizes_do_not_stop_a_pool(azure, task):
     azure.subscription_readable = False
     done = task("pool-up", "--nworkers", 1)
-    assert "split into processes when it boots" in done.stderr and "has 1 worker on 1 node" in done.stdout
+    assert "1 node x 1 process, on" in done.stderr and "has 1 worker on 1 node" in done.stdout

@@ -60,6 +60,10 @@ class Compute:
     managed_network: bool = False
     #: The workspace's registry or storage account, if a network rule keeps image builds from it.
     blocks_builds: str | None = None
+    #: The workspace or its storage account, if a network rule keeps serverless nodes from it.
+    blocks_serverless: str | None = None
+    #: The ID of the workspace's registry, if it has no admin user, so that nodes pull as their identity.
+    keyless_registry: str | None = None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from amldask.model.words import count, duration, size
 from amldask.node.layout import Layout, port_shortage
 from amldask.settings import Settings
 from amldask.settings.layers import is_conda_file
-from amldask.software.image import image
+from amldask.software.image import image, locks
 from amldask.software.image.conda import read_conda_file
 from amldask.software.image.conflicts import refuse_conflicts
 from amldask.software.image.requirements import requirement_lines
@@ -136,6 +136,13 @@ def check_cluster(
             f"The quota for {cluster.size} allows {count(cluster.quota_nodes, 'node')}, not {needed}. "
             "Ask for fewer, or request more quota in the studio."
         )
+    if cluster.serverless and cluster.blocks_serverless:
+        raise AmlDaskError(
+            f"Serverless nodes could not reach {cluster.blocks_serverless}, which is behind a network rule, "
+            "since the workspace names no subnet for them. Use a cluster with --pool, or have the "
+            "workspace's owner set its serverless_compute.custom_subnet, as `amldask deploy-workspace` does "
+            "with enableServerless."
+        )
     if by_vault and cluster.serverless and not cluster.has_identity:
         raise AmlDaskError(
             "The workspace has no user-assigned identity, so serverless nodes cannot read the TLS key from "
@@ -182,7 +189,7 @@ def check_packages(settings: Settings) -> str:
         return "The environment is given, and each node checks it."
     chosen = requirement_lines(settings.pip)
     conda = read_conda_file(Path(settings.environment)) if settings.environment else None
-    needs = image.choose_software(PYTHON, installed_versions(), chosen)
+    needs = image.choose_software(PYTHON, locks.beside(settings.pip, chosen, installed_versions()), chosen)
     lines = image.built_environment(needs, False, conda)["conda_file"]["dependencies"][-1]["pip"]
     refuse_conflicts(lines, ours=needs.advised)
     return "The versions pinned for the nodes fit together."

@@ -23,6 +23,7 @@ from amldask.software.image.image import HERE
 ACCOUNTS = "Microsoft.Storage/storageAccounts"
 BLOBS = f"{ACCOUNTS}/blobServices/containers/blobs"
 PRIVATE = f"{storage.FOLDER}/private/"
+URL = "The storage that shared_path names"
 #: By its letter in a signature, what the caller does with a job's private file after reading and listing.
 WRITES = {"w": "write", "d": "delete"}
 
@@ -92,9 +93,40 @@ def nodes_problem(backend: Backend, compute: Compute, uri: str = "") -> str:
         nodes = "serverless compute" if compute.serverless else f"cluster {compute.name}"
         if not compute.has_identity:
             return _lacks_identity(store, nodes, compute.serverless)
-        return _lacks_role(backend.arm, store, nodes, _principals(backend.arm, compute))
+        return _lacks_role(backend.arm, store, nodes, principals_of(backend.arm, compute))
     except (BackendError, Unknown):
         return ""
+
+
+def shared_path_problem(backend: Backend, compute: Compute) -> str:
+    """Why these nodes cannot use the URL of a `shared_path`, with the fix. Nothing if that cannot be told.
+
+    A URL is opened as the node's identity, whatever credential the datastore holds.
+    """
+    if not isinstance(backend, AzureBackend):
+        return ""
+    nodes = "serverless compute" if compute.serverless else f"cluster {compute.name}"
+    try:
+        found = _default_datastore(backend.access)
+        store = Store(storage.DATASTORE, KINDS["AzureBlob"], found.account_name, found.container_name)
+        if not compute.has_identity:
+            return _lacks_identity(store, nodes, compute.serverless, URL)
+        return _lacks_role(backend.arm, store, nodes, principals_of(backend.arm, compute), URL)
+    except (BackendError, Unknown):
+        return ""
+
+
+def check_caller_uses_urls(access: Access) -> None:
+    """Raises if storage says that the caller, who opens a `shared_path` as themselves, has no role there."""
+    try:
+        with explained(f"use shared_path in the datastore {storage.DATASTORE}"):
+            found = _default_datastore(access)
+            url = f"https://{found.account_name}.blob.{access.cloud.storage_suffix}"
+            container = storage.container(access, url, found.container_name, access.credential)
+            next(container.list_blobs(f"{storage.FOLDER}/shared/", results_per_page=1).by_page())
+    except BackendError as error:
+        if BLOB_ROLE in (storage_refusal(error) or ""):
+            raise AmlDaskError(str(error)) from None
 
 
 def check_nodes(arm: Arm, pool: topology.ComputeResource, check_network: Callable[[Json], str]) -> str:
@@ -195,16 +227,17 @@ def _identity_store(arm: Arm, name: str) -> Store | None:
     return Store(name, kind, fields["accountName"], fields[kind.field], group)
 
 
-def _lacks_identity(store: Store, nodes: str, serverless: bool) -> str:
+def _lacks_identity(store: Store, nodes: str, serverless: bool, what: str = "") -> str:
     identity = "the workspace a user-assigned identity" if serverless else "it a managed identity"
     other_way = ", or use a cluster that has one" if serverless else ""
+    what = what or f"The datastore {store.name}"
     return (
-        f"The datastore {store.name} goes by identity, and {nodes} has none. "
+        f"{what} goes by identity, and {nodes} has none. "
         f"Give {identity} with {store.kind.role} on {store.account}{other_way}."
     )
 
 
-def _principals(arm: Arm, compute: Compute) -> list[str]:
+def principals_of(arm: Arm, compute: Compute) -> list[str]:
     """The object IDs of the nodes' identities, the default one first."""
     workspace_id = arm.access.workspace.resource_id
     if not compute.serverless:
@@ -213,7 +246,7 @@ def _principals(arm: Arm, compute: Compute) -> list[str]:
     return [identity["principalId"] for identity in assigned.values() if identity.get("principalId")]
 
 
-def _lacks_role(arm: Arm, store: Store, nodes: str, principals: list[str]) -> str:
+def _lacks_role(arm: Arm, store: Store, nodes: str, principals: list[str], what: str = "") -> str:
     """The problem, or nothing if any of the identities may read. Raises Unknown where roles do not decide."""
     if not principals:
         raise Unknown(f"Azure does not say what the identity of {nodes} is.")
@@ -224,9 +257,11 @@ def _lacks_role(arm: Arm, store: Store, nodes: str, principals: list[str]) -> st
             return ""
     if store.kind.role == BLOB_ROLE and arm.get(account_id)["properties"].get("isHnsEnabled"):
         raise Unknown(f"The identity of {nodes} has no role on {store.account}, but an ACL may admit it.")
+    what = what or f"The datastore {store.name}"
     return (
-        f"The datastore {store.name} goes by identity, and that of {nodes} may not read it. Run: az role "
-        f'assignment create --assignee {principals[0]} --role "{store.kind.role}" --scope {account_id}'
+        f"{what} goes by identity, and that of {nodes} may not read it. Run: "
+        f'az role assignment create --assignee {principals[0]} --role "{store.kind.role}" '
+        f"--scope {account_id}"
     )
 
 

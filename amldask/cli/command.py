@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NoReturn, get_args
 
 from invoke import Collection, Context, Exit, Program, Task
@@ -20,7 +21,7 @@ from invoke import Collection, Context, Exit, Program, Task
 from amldask.cli.output import print_json
 from amldask.errors import AmlDaskError, require_linux
 from amldask.settings import Settings, Workspace, load_settings, resolve_workspace, values
-from amldask.settings.layers import flag
+from amldask.settings.layers import config_file, flag, read_settings
 
 WORKSPACE_KEYS = ("backend", "subscription", "resource_group", "workspace")
 REPEATING = ("env", "pip")
@@ -98,6 +99,7 @@ def command(
     settings: Iterable[str] = (),
     flags: Mapping[str, Flag] | None = None,
     positional: str | None = None,
+    header_of: str | None = None,
     urgent: bool = False,
     linux: bool = False,
 ) -> Callable[[Callable[..., int | None]], Command]:
@@ -107,6 +109,7 @@ def command(
     It returns its exit code, or None for success. Its docstring is the task's help.
     Given --session or --all, an `urgent` task runs on its flags alone if the other settings are faulty,
     and is told so by `mistake`. A `linux` task needs a scheduler on this machine.
+    `header_of` is the flag that names a script, whose header is one more place of settings.
     """
     keys = [*settings, *WORKSPACE_KEYS]
     own = dict(flags or {})
@@ -130,7 +133,11 @@ def command(
                 if linux:
                     require_linux(f"`amldask {task.name.replace('_', '-')}`")
                 act = partial(function, **{name: given[name] for name in own})
-                code = _despite_mistakes(act, chosen, given) if urgent else act(load_settings(**chosen))
+                script = Path(given[header_of]) if header_of and given[header_of] else None
+                if urgent:
+                    code = _despite_mistakes(act, chosen, given)
+                else:
+                    code = act(read_settings(config_file(), chosen, script))
             except AmlDaskError as error:
                 fail(error if isinstance(error, Failure) else Failure(str(error)), json, place)
             except KeyboardInterrupt:

@@ -39,7 +39,7 @@ EXAMPLES = {
         "scheduler": "tcp://10.0.1.4:8786",
         "code": "src",
     },
-    "For `submit`, which then needs no cluster.": {"vm_size": "Standard_D8s_v3", "spot": "true"},
+    "For `submit`, which then needs no cluster.": {"vm_size": "Standard_D8ds_v4", "spot": "true"},
     "For a platform team.": {"limits": "{nodes: 16, lifetime: 2d}", "templates_dir": "templates"},
     "Pools. Each key from `nodes` down may also stand under `pools:`, for one pool.": {
         "pool": "cpu",

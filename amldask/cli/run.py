@@ -23,6 +23,7 @@ from amldask.settings import Settings
         "json": Flag("Print the result as one JSON object, and the script's output to stderr.", switch=True),
     },
     positional="script",
+    header_of="script",
     linux=True,
 )
 def run(settings: Settings, script: str, timeout: str | None, detach: bool, json: bool) -> None:
@@ -32,7 +33,9 @@ def run(settings: Settings, script: str, timeout: str | None, detach: bool, json
     from amldask.session import wait
     from amldask.session.lookup import Lookup
     from amldask.session.scale import Scaling
+    from amldask.session.script_needs import provide_for
 
+    settings = provide_for(Path(script), settings)
     lookup = Lookup(settings.model_copy(update={"session": settings.session or new_session_name()}))
     scaling = Scaling(settings, say)
     plan = running.prepare(scaling, Path(script), script_arguments(), timeout_seconds(timeout, wait.TIMEOUT))

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
         "json": Flag("Print the result as one JSON object, and the script's output to stderr.", switch=True),
     },
     positional="script",
+    header_of="script",
 )
 def submit(settings: Settings, script: str, timeout: str | None, no_wait: bool, json: bool) -> None:
     """Run a script and its cluster as one job, from any machine. It exits as the script did."""

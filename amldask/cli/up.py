@@ -135,6 +135,7 @@ def pool_up(settings: Settings, timeout: str | None, no_wait: bool, json: bool) 
         "script": Flag("Render the nodes' entrypoint instead of the job.", switch=True),
         "json": JSON,
     },
+    header_of="standalone",
 )
 def render(
     settings: Settings, standalone: str | None, component: bool, output: str | None, script: bool, json: bool

@@ -49,6 +49,8 @@ class Software(NamedTuple):
     pip_options: list[str]
     #: The scheduler's versions of what the user chose another for: a difference is reported, never installed.
     overruled: Sequence[str] = ()
+    #: The range of Pythons that a script's header allows.
+    requires_python: str | None = None
 
     @property
     def pip_lines(self) -> list[str]:
@@ -237,6 +239,7 @@ class JobSpec:
             config=self.dask_config,
             variables=sorted(settings.env),
             python=software.python,
+            requires_python=software.requires_python,
             required=software.required,
             advised=software.advised,
             overruled=list(software.overruled),

@@ -88,8 +88,13 @@ def kept_until(idle_shutdown: float | None) -> str:
     )
 
 
-def shape(nodes: int, layout: Layout | None) -> str:
-    """Such as "2 nodes x 8 processes x 4 threads = 16 workers, 15 GiB each"."""
+def shape(nodes: int, layout: Layout | None, processes: int | None = None) -> str:
+    """Such as "2 nodes x 8 processes x 4 threads = 16 workers, 15 GiB each".
+
+    `processes` is what the user asked of each node, for when the rest of the layout is not known.
+    """
+    if layout is None and processes:
+        return f"{count(nodes, 'node')} x {count(processes, 'process')}"
     if layout is None:
         return f"{count(nodes, 'node')}, each to be split into processes when it boots"
     parts = count(nodes, "node"), count(layout.processes, "process"), count(layout.threads, "thread")

@@ -204,6 +204,7 @@ class Spec(TypedDict):
     variables: list[str]
     #: The rest is `model.spec.Software`, and whether pip may supply what is missing.
     python: str | None
+    requires_python: str | None
     required: list[str]
     advised: list[str]
     overruled: list[str]

@@ -65,13 +65,32 @@ def install(requirements: list[str], options: list[str]) -> bool:
     return code == 0
 
 
+def check_python_range(allowed: str | None) -> None:
+    """Stops unless this Python is one that the script's header allows."""
+    version = ".".join(map(str, sys.version_info[:3]))
+    with suppress(ImportError):  # Then the node has no Dask either, and says that.
+        from packaging.specifiers import SpecifierSet
+
+        if not SpecifierSet(allowed or "").contains(version):
+            raise Stop(
+                f"The script's header asks for Python {allowed}, and the node has {version}. Use an "
+                "environment that matches, or leave out --environment to have one built.",
+                1,
+            )
+
+
 def check_software(spec: Spec) -> str:
     """Stops if the node cannot work with its scheduler. Returns a warning about lesser differences."""
     wanted = spec["required"] + spec["advised"]
     python = f"{sys.version_info[0]}.{sys.version_info[1]}"
     wrong_python = spec["python"] not in (None, python)
+    check_python_range(spec["requires_python"])
     lacking = unmet(wanted)
     if installing := bool(lacking and spec["install"] and not wrong_python):
+        # A locked version comes with its file, or pip would look for it in an index.
+        files = [text for text in wanted if " @ " in text and text not in lacking]
+        names = {text.partition("==")[0] for text in lacking}
+        lacking.update({text: "another" for text in files if text.partition(" @ ")[0] in names})
         needed = [text for text in lacking if text in spec["required"]]
         # pip installs all or nothing, and an advised version that no index has must not cost the node.
         if not install(list(lacking), spec["pip_options"]) and 0 < len(needed) < len(lacking):

@@ -15,7 +15,7 @@ from amldask.node.messages import Project, Script, Shared
 from amldask.settings import Settings
 from amldask.settings.dask_config import shared_dask_config
 from amldask.settings.layers import is_conda_file
-from amldask.software.image import conda, image, requirements
+from amldask.software.image import conda, image, locks, requirements
 from amldask.software.image.versions import PYTHON, installed_versions, other_dask
 
 
@@ -130,7 +130,6 @@ def choose_stack(
     gpu: bool,
     python: str | None = PYTHON,
     versions: Mapping[str, str] | None = None,
-    matched: bool = True,
 ) -> Stack:
     """Versions that are not given are those found here."""
     versions = installed_versions() if versions is None else versions
@@ -138,13 +137,11 @@ def choose_stack(
     if given == image.HERE:
         stock = image.GPU_IMAGE if gpu else image.CPU_IMAGE
         return Stack(_for_a_copy(settings, python, versions), {"image": stock})
-    lines = requirements.requirement_lines(settings.pip)
+    lines = requirements.requirement_lines(settings.pip, python)
     is_built = given is None or is_conda_file(given)
-    if matched:
-        software = image.choose_software(python, versions, lines)
-    else:
-        software = image.unmatched_software(versions if is_built else (), lines)
+    software = image.choose_software(python, locks.beside(settings.pip, lines, versions), lines)
     if given and not is_built:
+        locks.refuse_other_lock(given)
         return Stack(software, image.named_environment(given))
     conda_file = conda.read_conda_file(Path(given)) if given else None
     return Stack(software, image.built_environment(software, gpu, conda_file))

@@ -14,7 +14,7 @@ from typing import Any
 
 from amldask.backends.azure.vault import names_vault
 from amldask.backends.base import Compute, Instance
-from amldask.checks import preflight, storage
+from amldask.checks import preflight, registry, storage
 from amldask.concurrency import in_thread
 from amldask.errors import AmlDaskError
 from amldask.jobs import actions, ceilings
@@ -268,6 +268,7 @@ class Scaling:
         render_job(spec)
         for compute in filter(None, (self._compute, self._fallback)) if buys else ():
             storage.check_job(self.session.backend, compute, spec)
+            registry.check_pull(self.session.backend, compute, spec)
 
     def _with_copy(self, spec: JobSpec) -> JobSpec:
         """Local nodes need no copy, but `sync` needs to know what they started with."""

@@ -154,7 +154,8 @@ class Sizing:
     def offer(self, nodes: int, deadline: float | None) -> str:
         """What is being bought."""
         size = "" if self.local else f", on {self.compute.size or 'a size that Azure ML chooses'}"
-        text = shape(nodes, None if self.standalone else self.layout) + size  # Its first node has less room.
+        layout = None if self.standalone else self.layout  # Its first node has less room.
+        text = shape(nodes, layout, self.settings.nworkers) + size
         if price := self.compute.price:
             text += f", about {nodes * price.hourly:.2f} {price.currency} an hour"
         return text + (f", for {duration(deadline - time.time())}." if deadline else ".")

@@ -1,9 +1,10 @@
-"""Reads the text, YAML and JSON files that people write, however their editor saved them."""
+"""Reads the text, YAML, JSON and TOML files that people write, however their editor saved them."""
 
 from __future__ import annotations
 
 import json
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,9 @@ MAX_VALUES, MAX_CHARACTERS = 20_000, 4 * MAX_BYTES
 
 #: One that is never closed matches too, or the search would start again at each quote inside it.
 JSON_STRING = r'"(?:[^"\\\n]|\\.)*"?'
+SPECIAL_SPACE = r"[\xa0\u2000-\u200b\u202f\u3000]"
 #: Text from a web page has these where YAML needs spaces, and YAML takes them for part of a key.
-FALSE_SPACE = re.compile(r"(?m)^ *(?:(?:-|[\w-]+:) *)?[\xa0\u2000-\u200b\u202f\u3000](?![^\S\n]*(?:#|$))")
+FALSE_SPACE = re.compile(rf"(?m)^ *(?:(?:-|[\w-]+:) *)?{SPECIAL_SPACE}(?![^\S\n]*(?:#|$))")
 
 
 class Table(dict[str, Any]):
@@ -37,15 +39,15 @@ class Items(list[Any]):
     lines: list[int]
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     """The file's text with plain newlines and no byte-order mark."""
     try:
         with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(limit + 1)
     except OSError as error:
         raise AmlDaskError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if len(data) > MAX_BYTES:
-        raise AmlDaskError(f"{path} is larger than {MAX_BYTES // 1024} KiB. Check that it is the right file.")
+    if len(data) > limit:
+        raise AmlDaskError(f"{path} is larger than {limit // 1024:,} KiB. Check that it is the right file.")
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -69,7 +71,7 @@ def parse_yaml(text: str, source: str) -> Any:
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             line = getattr(event.start_mark, "line", 0) + 1
             if depth > MAX_DEPTH:
-                raise _too_deep(source, line)
+                raise too_deep(source, line)
             if getattr(event, "tag", None) not in (None, "tag:yaml.org,2002:str"):
                 raise AmlDaskError(f"{source}, line {line}: YAML takes ! for a tag. Put the value in quotes.")
         root = yaml.compose(text, yaml.SafeLoader)
@@ -83,7 +85,7 @@ def parse_yaml(text: str, source: str) -> Any:
     return None if root is None else _Expander(source).expand(root, 0)
 
 
-def _too_deep(source: str, line: int) -> AmlDaskError:
+def too_deep(source: str, line: int) -> AmlDaskError:
     return AmlDaskError(f"{source}, line {line}: nested more than {MAX_DEPTH} levels deep. Flatten it.")
 
 
@@ -101,7 +103,7 @@ class _Expander:
                 "Use fewer aliases."
             )
         if depth > MAX_DEPTH:
-            raise _too_deep(self.source, node.start_mark.line + 1)
+            raise too_deep(self.source, node.start_mark.line + 1)
         if isinstance(node, yaml.ScalarNode):
             return None if node.tag.endswith(":null") else node.value
         if isinstance(node, yaml.SequenceNode):
@@ -145,7 +147,7 @@ def read_json(path: Path, same: Callable[[str], str] = str) -> dict[str, Any]:
     for found in re.finditer(JSON_STRING + r"|([\[{])|([\]}])", text):
         depth += bool(found[1]) - bool(found[2])
         if depth > MAX_DEPTH:
-            raise _too_deep(str(path), text.count("\n", 0, found.start()) + 1)
+            raise too_deep(str(path), text.count("\n", 0, found.start()) + 1)
 
     def table(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         seen: dict[str, str] = {}
@@ -167,6 +169,29 @@ def read_json(path: Path, same: Callable[[str], str] = str) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise AmlDaskError(f"{path}, line 1: expected an object in braces. Correct it.")
     return document
+
+
+def parse_toml(text: str, source: str) -> dict[str, Any]:
+    """A TOML document. Decimal numbers stay text, so that `3.10` means what it says."""
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        return tomllib.loads(text, parse_float=str)
+    except RecursionError:
+        raise AmlDaskError(f"{source}: its TOML is nested too deeply. Flatten it.") from None
+    except ValueError as error:
+        problem, _, place = str(error).partition(" (at ")
+        found = re.match(r"line (\d+)", place)
+        line = int(found[1]) if found else text.rstrip().count("\n") + 1
+        if re.search(SPECIAL_SPACE, text.split("\n")[line - 1]):
+            problem += ", and a no-break or other special space"
+        raise AmlDaskError(
+            f"{source}, line {line}: not valid TOML ({problem}). Check its commas and brackets, and that "
+            "text is in straight quotes."
+        ) from None
 
 
 def upward(*names: str) -> Iterator[Path]:

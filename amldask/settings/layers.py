@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from amldask.errors import AmlDaskError, excerpt, suggestion
-from amldask.settings import files, values
+from amldask.settings import files, header_rules, values
+from amldask.settings.header import read_header
 from amldask.settings.model import Ceilings, PoolSettings, Settings, SettingsOrigin
 
 PREFIX = "AMLDASK_"
@@ -37,7 +38,8 @@ def load_settings(**given: Any) -> Settings:
     return read_settings(config_file(), given)
 
 
-def read_settings(path: Path | None, given: Mapping[str, Any]) -> Settings:
+def read_settings(path: Path | None, given: Mapping[str, Any], script: Path | None = None) -> Settings:
+    """As `load_settings`, from this file. A script's header stands between the variables and the file."""
     top, sections = _file_layers(path)
     here = Path.cwd()
     base = path.parent if path else here
@@ -45,12 +47,37 @@ def read_settings(path: Path | None, given: Mapping[str, Any]) -> Settings:
     checked_flags, checked_top = _checked(flags, here), _checked(top, base)
     explicit = [_checked(variables, here), checked_flags]
     pools = {name: _checked(layer, base) for name, layer in sections.items()}
-    pool = _merged(checked_top, *explicit).get("pool", Settings.model_fields["pool"].default).lower()
+    header = _header_layer(script) if script else {}
+    own = _checked(header, script.resolve().parent) if script else {}
+    pool = _merged(checked_top, own, *explicit).get("pool", Settings.model_fields["pool"].default).lower()
     file = [checked_top, pools.get(pool, {})]
-    entries = (pair for layer in (top, sections.get(pool, {}), variables, flags) for pair in layer.items())
+    if script:
+        outranked = _merged(*explicit).keys() - set(ADDITIVE)
+        own = {key: value for key, value in own.items() if key not in outranked}
+        origins = {key: entry.origin for key, entry in header.items()}
+        own = header_rules.permitted(own, _merged(*file), origins, script)
+        file.append(_take_compute(own))
+        explicit.insert(0, own)
+    layers = (top, sections.get(pool, {}), header, variables, flags)
+    entries = (pair for layer in layers for pair in layer.items())
     sources = {key: entry.origin for key, entry in entries if entry.value is not None}
     origin = SettingsOrigin(path, _merged(*file), _merged(*explicit), sources)
     return Settings.model_construct(**_merged(*file, *explicit)).with_origin(origin)
+
+
+def _header_layer(script: Path) -> Layer:
+    layer = _layer(read_header(script).settings(), script, str(script))
+    for key, entry in layer.items():
+        if key not in header_rules.JOB_KEYS and key in (*Settings.model_fields, "pools"):
+            header_rules.refuse_key(key, entry.origin)
+    _refuse_unknown(layer, header_rules.JOB_KEYS)
+    return layer
+
+
+def _take_compute(header: dict[str, Any]) -> dict[str, Any]:
+    """Removes and returns the header's choice of compute. A pool alone replaces the file's serverless."""
+    chosen = {key: header.pop(key) for key in header_rules.COMPUTE_KEYS if key in header}
+    return {"vm_size": None, "spot": False} | chosen if "pool" in chosen else chosen
 
 
 def pool_sections(path: Path | None) -> list[str]:
@@ -131,6 +158,8 @@ def _checked(layer: Layer, base: Path) -> dict[str, Any]:
     found = {key: getattr(parsed, key) for key in layer}
     for key in found.keys() & {"code", "templates_dir", "keep_directory"}:
         found[key] = _located(found[key], base)
+    if (found.get("environment") or "").lower() == "here":
+        found["environment"] = "here"
     if is_conda_file(found.get("environment")):
         found["environment"] = str(_located(found["environment"], base))
     if "pip" in found:
@@ -155,7 +184,12 @@ def is_conda_file(environment: str | None) -> bool:
 
 
 def is_requirements_file(item: str) -> bool:
-    return item.lower().endswith((".txt", ".in")) and "://" not in item
+    return is_pylock(item) or (item.lower().endswith((".txt", ".in")) and "://" not in item)
+
+
+def is_pylock(item: str) -> bool:
+    """Whether it names a standard lock file: pylock.toml or pylock.NAME.toml."""
+    return "://" not in item and bool(re.fullmatch(r"(?i)pylock(\..+)?\.toml", Path(item).name))
 
 
 def _refuse_unknown(layer: Layer, known: Iterable[str]) -> None:

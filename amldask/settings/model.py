@@ -163,7 +163,7 @@ class Settings(PoolSettings):
 
     pool: Name = key("cpu", "The pool: the name of an AmlCompute cluster (default: cpu).")
     vm_size: Annotated[str, PlainValidator(values.vm_size)] | None = key(
-        None, "Run a standalone job on serverless nodes of this size, such as Standard_D8s_v3."
+        None, "Run a standalone job on serverless nodes of this size, such as Standard_D8ds_v4."
     )
     spot: bool = key(False, "Run a standalone job on serverless spot nodes.")
     code: Folder | None = key(

@@ -248,7 +248,7 @@ def mounts(value: Any) -> dict[str, str]:
 
 def vm_size(value: Any) -> str:
     if not re.fullmatch(r"[A-Za-z][\w-]{0,79}", text := str(value).strip(), re.ASCII):
-        raise ValueError("give a VM size, such as Standard_D8s_v3")
+        raise ValueError("give a VM size, such as Standard_D8ds_v4")
     return text
 
 

@@ -55,6 +55,7 @@ NEVER_NAME = re.compile("|".join(map(fnmatch.translate, NEVER)))
 CREDENTIAL_NAME = re.compile(
     "|".join(map(fnmatch.translate, (*CREDENTIALS, *KEY_FILES, *SECRET_FILES))), re.I
 )
+IMPORT_LINE = re.compile(r"(?m)^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+import\b|import[ \t]+([\w., \t]+))")
 
 
 class IgnoreFile(NamedTuple):
@@ -154,8 +155,12 @@ def holds_credentials(path: Path) -> bool:
 def imported(module: Path | bytes) -> set[str]:
     """The dotted names that a module imports. Relative ones start with a dot."""
     try:
-        tree = ast.parse(module if isinstance(module, bytes) else module.read_bytes())
-    except (SyntaxError, ValueError, OSError):
+        source = module if isinstance(module, bytes) else module.read_bytes()
+        tree = ast.parse(source)
+    except SyntaxError:  # It may be written for a later Python, which a script's header gives the nodes.
+        lines = IMPORT_LINE.findall(source.decode(errors="replace"))
+        return {name.split()[0] for line in lines for name in "".join(line).split(",") if name.strip()}
+    except (ValueError, OSError):
         return set()  # Python says so better, if the file is ever imported.
     names = []
     for node in ast.walk(tree):

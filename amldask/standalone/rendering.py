@@ -24,8 +24,8 @@ from amldask.settings import Settings, set_aside
 from amldask.settings.values import NODE_HOURS
 from amldask.software.copy import copying
 from amldask.software.copy.archive import Contents
-from amldask.software.image import image, requirements
-from amldask.software.image.versions import installed_versions
+from amldask.software.image import image
+from amldask.standalone import stack
 from amldask.standalone.snapshot import CodeSnapshot
 from amldask.store import files
 
@@ -69,11 +69,11 @@ def built(
     standalone: builder.Standalone,
     say: Say,
 ) -> JobSpec:
-    stack = _stack(settings, snapshot, machines.gpu)
-    if stack.software.python:
-        preflight.check_packages(settings)
+    software = stack.choose(settings, snapshot, machines, say)
+    if snapshot.doubt:
+        say(f"Warning: {snapshot.doubt}")
     scheduler = SchedulerRecord(address="", id=scheduler_id, tls=settings.tls)
-    job = builder.build(settings, session, scheduler, machines, stack, folders, standalone)
+    job = builder.build(settings, session, scheduler, machines, software, folders, standalone)
     if notice := set_aside.notice(settings.env, settings.prologue, [set_aside.NO_WORKERS]):
         say(notice)
     if snapshot.left_out:
@@ -83,23 +83,13 @@ def built(
 
 def warn_of_imports(job: JobSpec, snapshot: CodeSnapshot, say: Say) -> None:
     """Under `run` the script has the caller's packages. Here it has only the image's."""
-    if job.settings.environment is None and (lacking := snapshot.lacking(job.software.pip_lines)):
-        flags = " ".join(f"--pip {name}" for name in lacking)
-        say(f"Warning: the script imports what the nodes will lack. Add {flags}, or use `environment: here`.")
-
-
-def _stack(settings: Settings, snapshot: CodeSnapshot, gpu: bool) -> builder.Stack:
-    versions = installed_versions()
-    # The first is for the performance report.
-    for name in ("bokeh", *["pydantic"] * snapshot.mentions("DaskManager")):
-        if version := requirements.installed_version(name):
-            versions[name] = version
-    try:
-        return builder.choose_stack(
-            settings, gpu, versions=versions, matched=preflight.builds_image(settings)
-        )
-    except AmlDaskError:  # The user's lines ask for another Python or Dask. Any other mistake raises again.
-        return builder.choose_stack(settings, gpu, versions=versions, matched=False)
+    if job.settings.environment is not None or not (lacking := snapshot.lacking(job.software.pip_lines)):
+        return
+    if snapshot.header.dependencies is None:
+        fix = " ".join(f"--pip {name}" for name in lacking) + ", or use `environment: here`"
+    else:
+        fix = f"{', '.join(lacking)} to the dependencies in its header"
+    say(f"Warning: the script imports what the nodes will lack. Add {fix}.")
 
 
 def mounted_share(settings: Settings, snapshot: CodeSnapshot) -> builder.Places:
@@ -122,16 +112,14 @@ def rendered(
         raise AmlDaskError(
             "A rendered job has no key in the vault. Use `amldask submit`, or give `--tls storage`."
         )
-    if settings.budget and settings.budget.unit != NODE_HOURS:
-        raise AmlDaskError("No price is known offline. Give the budget in node-hours, or give --lifetime.")
+    settings = _without_priced_budget(settings, say)
     if not component:
         preflight.check_mounts(settings)
     file = Path(script.stem if output in (None, "-") else str(output))
     folder = file.with_name(f"{file.stem}-code")
-    snapshot, settings = (
-        CodeSnapshot(script, arguments, settings.code),
-        within_budget(settings, 1, settings.spot),
-    )
+    snapshot = CodeSnapshot(script, arguments, settings.code)
+    settings = stack.under_header(settings, snapshot.header, "render --standalone", False, say)
+    settings = within_budget(settings, 1, settings.spot)
     by_size = settings.gpu is None and (settings.vm_size or "").upper().startswith("STANDARD_N")
     machines = builder.Machines(gpu=by_size or builder.guess_gpu(settings))
     folders = builder.Places() if component else mounted_share(settings, snapshot)
@@ -159,6 +147,24 @@ def rendered(
         kept.append(str(file.parent / job.archive["path"]))
     say(f"The job needs {' and '.join(kept)} beside the YAML file.")
     return job
+
+
+def _without_priced_budget(settings: Settings, say: Say) -> Settings:
+    """No price is known offline, so --lifetime has to stand for a header's or a file's budget in money."""
+    if not settings.budget or settings.budget.unit == NODE_HOURS:
+        return settings
+    source = settings.origin.sources.get("budget", "--budget")
+    if (
+        source == "--budget"
+        or settings.origin.sources.get("lifetime") != "--lifetime"
+        or not settings.lifetime
+    ):
+        raise AmlDaskError(
+            f"No price is known offline, so a rendered job cannot keep to {settings.budget} ({source}). Give "
+            "--budget in node-hours, or --lifetime in its place."
+        )
+    say(f"No price is known offline, so --lifetime limits the job, and not the budget of {settings.budget}.")
+    return settings.model_copy(update={"budget": None})
 
 
 def _with_private_file(job: JobSpec, code: Path, say: Say) -> JobSpec:

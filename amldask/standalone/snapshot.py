@@ -13,10 +13,12 @@ from pathlib import Path, PurePosixPath
 import amldask.node
 from amldask.errors import AmlDaskError
 from amldask.node.messages import PACKAGE_ZIP, Script
+from amldask.settings.header import read_header
 from amldask.software import project_files
 from amldask.software.code import bundling
-from amldask.software.image import requirements
+from amldask.software.image import declared, requirements
 from amldask.software.image.image import package_name
+from amldask.software.image.versions import PYTHON
 
 OURS = PurePosixPath(PACKAGE_ZIP).parent
 #: Nothing is left to ignore. Without this file the SDK would obey a .gitignore, and drop generated modules.
@@ -27,7 +29,17 @@ class CodeSnapshot:
     """Raises for a script or a folder that cannot travel. It writes nothing until `save`."""
 
     def __init__(self, script: Path, arguments: Sequence[str], folder: Path | None) -> None:
-        bundling.check_script(script)
+        self.header = read_header(script)
+        #: Why this Python cannot compile a script that is written for a later one.
+        self.doubt = ""
+        try:
+            bundling.check_script(script)
+        except AmlDaskError as error:
+            if not (isinstance(error.__context__, SyntaxError) and declared.needs_later_python(self.header)):
+                raise
+            self.doubt = (
+                f"Python {PYTHON} cannot read {script}, so the nodes will judge it: {error.__context__}."
+            )
         path = script.resolve()
         self.files = bundling.folder_files(folder) if folder else {}
         root = bundling.import_root(folder.resolve()) if folder else path.parent

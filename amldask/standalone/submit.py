@@ -17,7 +17,7 @@ from amldask.backends.azure import results
 from amldask.backends.azure.backend import AzureBackend
 from amldask.backends.azure.vault import names_vault
 from amldask.backends.base import BUILD_LOG, Compute
-from amldask.checks import storage
+from amldask.checks import registry, storage
 from amldask.control import tls
 from amldask.errors import AmlDaskError, BackendError, require_linux
 from amldask.jobs import ceilings
@@ -38,7 +38,7 @@ from amldask.settings.tags import ceilings_of
 from amldask.software.copy import copying
 from amldask.software.copy.archive import Contents
 from amldask.software.image import image
-from amldask.standalone import download, rendering
+from amldask.standalone import download, rendering, stack
 from amldask.standalone.snapshot import CodeSnapshot
 from amldask.store import record
 
@@ -59,6 +59,7 @@ class Submission:
         self.local = lookup.workspace is None
         if self.local:
             require_linux("A job with no workspace", "Name a workspace with `amldask init`.")
+        self.settings = stack.under_header(self.settings, self.snapshot.header, "submit", self.local, say)
         #: The job's name, from the moment that it may exist.
         self.name: str | None = None
         #: Its description, once it is uploaded.
@@ -171,17 +172,21 @@ class Submission:
             rendering.warn_of_imports(spec, self.snapshot, self.say)
         render_job(spec)  # A mistake in a template shows before anything is uploaded.
         storage.check_job(session.backend, compute, spec)
+        registry.check_pull(session.backend, compute, spec)
         return spec
 
     def _folders(self, settings: Settings, compute: Compute) -> builder.Places:
         backend = self.session.backend
-        if self.local or compute.has_identity:
+        mounted = rendering.mounted_share(settings, self.snapshot)
+        lacks_role = bool(mounted.shared_mount and storage.shared_path_problem(backend, compute))
+        if self.local or (compute.has_identity and not lacks_role):
             with suppress(AmlDaskError):
                 shared = backend.shared_storage(self.session.owner)
                 return builder.Places(shared=shared, directory=os.getcwd() if self.local else None)
-        if storage.nodes_problem(backend, compute):  # The mount would fail the job.
-            return builder.Places()
-        return rendering.mounted_share(settings, self.snapshot)
+        problem = storage.nodes_problem(backend, compute)  # For which a mount would fail the job.
+        if problem and self.snapshot.mentions("shared_path"):
+            raise AmlDaskError(f"Nodes could not use the script's shared_path. {problem}")
+        return builder.Places() if problem else mounted
 
     def _results_problem(self, compute: Compute, will_follow: bool) -> str:
         """A mount that Azure ML refuses fails the job, so a doubtful one needs someone to submit again."""

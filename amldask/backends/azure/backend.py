@@ -5,15 +5,14 @@ from __future__ import annotations
 import io
 import math
 import os
-import re
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from amldask.backends.azure import compute, datastores, storage, vault
+from amldask.backends.azure import compute, datastores, node_logs, storage, vault
 from amldask.backends.azure.access import Access, explained
 from amldask.backends.azure.arm import Arm
-from amldask.backends.base import BUILD_LOG, Compute, Instance, labelled
+from amldask.backends.base import Compute, Instance, labelled
 from amldask.errors import BackendError
 from amldask.model.job import Job
 from amldask.node.messages import Shared
@@ -87,29 +86,10 @@ class AzureBackend:
     def log_files(self, name: str) -> dict[str, str]:
         with explained(f"find the logs of the job {name}"):
             files = self._details(name).log_files or {}
-        ranks = {}
-        for path, url in files.items():
-            if found := re.fullmatch(r"user_logs/std_log(?:_process_(\d+))?\.txt", path):
-                ranks[int(found[1] or 0)] = url
-        build = next((url for path, url in files.items() if path.endswith("_image_build_log.txt")), None)
-        return ({BUILD_LOG: build} if build else {}) | {str(rank): ranks[rank] for rank in sorted(ranks)}
+        return node_logs.places(files)
 
     def read_log(self, place: str, start: int) -> Iterator[bytes]:
-        try:
-            with explained("read a job's log"):
-                if start < 0:  # Blob storage has no range that counts from the end.
-                    first = self.access.download(place, {"Range": "bytes=0-0"}, stream=True)
-                    first.close()
-                    size = first.headers.get("Content-Range", "").partition("/")[2]
-                    start = max(int(size or first.headers["Content-Length"]) + start, 0)
-                response = self.access.download(place, {"Range": f"bytes={start}-"}, stream=True)
-                skip = 0 if response.status_code == 206 else start  # A server may ignore the range.
-                for piece in response.iter_bytes():
-                    yield piece[skip:]
-                    skip = max(skip - len(piece), 0)
-        except BackendError as error:
-            if error.status != 416:  # Nothing is there yet.
-                raise
+        return node_logs.read(self.access, place, start)
 
     def failure(self, name: str) -> str:
         with explained(f"read why the job {name} failed"):

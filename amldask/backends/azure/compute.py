@@ -6,6 +6,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import isodate
@@ -140,24 +141,34 @@ def _read_workspace(access: Access) -> dict[str, Any]:
     """The fields of a `Compute` that come from its workspace, where the caller may read them."""
     arm = Arm(access)
 
+    @cache
     def properties(resource_id: str | None) -> Json:
         with suppress(BackendError):
             return arm.get(resource_id)["properties"] if resource_id else {}
         return {}
 
-    def restricted(resource_id: str | None) -> bool:
-        found = properties(resource_id)
-        rules = found.get("networkRuleSet") or found.get("networkAcls") or {}
-        return found.get("publicNetworkAccess") == "Disabled" or rules.get("defaultAction") == "Deny"
+    def first_restricted(*resource_ids: str | None) -> str | None:
+        for resource_id in filter(None, resource_ids):
+            found = properties(resource_id)
+            rules = found.get("networkRuleSet") or found.get("networkAcls") or {}
+            if found.get("publicNetworkAccess") == "Disabled" or rules.get("defaultAction") == "Deny":
+                return short(resource_id)
+        return None
 
     fields = properties(access.workspace.resource_id)
+    registry = fields.get("containerRegistry")
+    account = fields.get("storageAccount")
+    found: dict[str, Any] = {}
+    if properties(registry) and not properties(registry).get("adminUserEnabled"):
+        found["keyless_registry"] = registry
     if ((fields.get("managedNetwork") or {}).get("isolationMode") or "Disabled").lower() != "disabled":
-        return {"managed_network": True}
-    serverless = fields.get("serverlessComputeSettings") or {}
-    if fields.get("imageBuildCompute") or serverless.get("serverlessComputeCustomSubnet"):
-        return {}
-    used = filter(restricted, (fields.get("containerRegistry"), fields.get("storageAccount")))
-    return {"blocks_builds": next((short(str(each)) for each in used), None)}
+        return found | {"managed_network": True}
+    if (fields.get("serverlessComputeSettings") or {}).get("serverlessComputeCustomSubnet"):
+        return found
+    found["blocks_serverless"] = first_restricted(access.workspace.resource_id, account)
+    if not fields.get("imageBuildCompute"):
+        found["blocks_builds"] = first_restricted(registry, account)
+    return found
 
 
 def _get(access: Access, name: str) -> Any:

@@ -6,6 +6,7 @@ rest of that SDK is not loaded either, since it takes 70 MB.
 
 from __future__ import annotations
 
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -18,9 +19,10 @@ from amldask.backends.azure.arm import Arm, Json
 from amldask.backends.azure.history import job_of
 from amldask.errors import BackendError
 from amldask.model.job import Job
-from amldask.node.messages import OUTPUTS
+from amldask.node.messages import KEPT_LIST, OUTPUTS
 
 ARTIFACTS = "workspaceartifactstore"
+RESTARTS_LIST = re.compile(rf"(retry_\d+/){re.escape(KEPT_LIST)}")
 #: Bytes in one request, and entries in one page of a listing.
 PIECE = 2 * 2**20
 PAGE = 1000
@@ -71,8 +73,14 @@ class Results:
         return not _has_credential(self._arm.get(self._datastore_id(storage.DATASTORE))["properties"])
 
     def uploaded(self, job: str) -> dict[str, Blob]:
-        """What Azure ML has kept of the `outputs` in the job's working folder, by path in that."""
-        return self._list(ARTIFACTS, f"ExperimentRun/dcid.{job}/{OUTPUTS}/")
+        """What Azure ML has kept of the `outputs` in the job's working folder, by path in that.
+
+        After a restart those are in a folder retry_NNN, which our list tells from a script's of that name.
+        """
+        blobs = self._list(ARTIFACTS, f"ExperimentRun/dcid.{job}/{OUTPUTS}/")
+        restarts = sorted(found[1] for found in map(RESTARTS_LIST.fullmatch, blobs) if found)
+        latest = restarts[-1] if restarts else ""
+        return {name.removeprefix(latest): blob for name, blob in blobs.items() if name.startswith(latest)}
 
     def mounted(self, job: str) -> dict[str, Blob]:
         """The same for the `outputs` that its nodes shared."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import re
+import sys
 from collections.abc import Callable, Collection
 from concurrent import futures
-from contextlib import suppress
+from contextlib import nullcontext, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 
@@ -96,9 +98,11 @@ def upload_code(access: Access, folder: Path) -> str:
         client = access.ml_client(show_progress=True)
         from azure.ai.ml.entities._assets import Code
 
-        uploading = in_thread(lambda: client._code.create_or_update(Code(path=folder)))
-        if not futures.wait([uploading], seconds := min(CODE_TIMEOUT, access.transport.left)).done:
-            raise Late(f"it took more than {seconds:.0f} s")
+        # The bar has colours and redraws itself, so it is only for a terminal.
+        with nullcontext() if sys.stderr and sys.stderr.isatty() else redirect_stderr(io.StringIO()):
+            uploading = in_thread(lambda: client._code.create_or_update(Code(path=folder)))
+            if not futures.wait([uploading], seconds := min(CODE_TIMEOUT, access.transport.left)).done:
+                raise Late(f"it took more than {seconds:.0f} s")
         return f"azureml:{uploading.result().id}"
 
 

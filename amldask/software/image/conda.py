@@ -8,12 +8,14 @@ from typing import Any
 
 from amldask.errors import AmlDaskError, excerpt, suggestion
 from amldask.settings import files
+from amldask.software.image.locks import refuse_other_lock
 from amldask.software.image.requirements import conda_pip_lines
 
 CONDA_KEYS = ("name", "channels", "dependencies", "variables", "prefix")
 
 
 def read_conda_file(path: Path) -> dict[str, Any]:
+    refuse_other_lock(str(path))
     table = files.read_yaml(path)
     if not isinstance(table, files.Table):
         raise AmlDaskError(f"{path}, line 1: expected a conda file with `dependencies:`.")
@@ -48,11 +50,15 @@ def _dependency(item: Any, where: str, path: Path) -> Any:
             )
         return item
     pip = {key.lower(): value for key, value in item.items()} if isinstance(item, dict) else {}
-    if (
-        list(pip) != ["pip"]
-        or not isinstance(pip["pip"], list)
-        or not all(isinstance(x, str) for x in pip["pip"])
-    ):
+    if list(pip) != ["pip"] or not isinstance(pip["pip"], files.Items):
         raise AmlDaskError(f"{where}: a dependency is a package, or `pip:` with a list of packages.")
-    numbered = zip(pip["pip"].lines, pip["pip"], strict=True)  # type: ignore[attr-defined]
+    numbered = []
+    for number, line in zip(pip["pip"].lines, pip["pip"], strict=True):
+        if line and not isinstance(line, str):
+            raise AmlDaskError(
+                f"{path}, line {number}: an item under `pip:` is one requirement. Check the indentation and "
+                "colons."
+            )
+        if line:
+            numbered.append((number, line))
     return {"pip": conda_pip_lines(path, numbered)}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib import metadata
 from typing import TYPE_CHECKING
@@ -46,6 +46,25 @@ def refuse_conflicts(lines: Iterable[str], ours: Collection[str]) -> None:
                 raise AmlDaskError(
                     f"{problem} Drop that requirement, or add a version of {name} that allows it."
                 )
+
+
+def refuse_contradictions(origins: Mapping[str, str]) -> None:
+    """Raises if no version fits all lines on one package. `origins` says of each line who asks for it."""
+    from packaging.requirements import Requirement
+
+    earlier: dict[str, list[Requirement]] = {}
+    asker = {}
+    for line, origin in origins.items():
+        if line.startswith("-") or (requirement := Requirement(line)).marker:
+            continue
+        asker[requirement] = origin
+        for other in earlier.setdefault(package_name(line), []):
+            if not _possible(requirement.specifier & other.specifier):
+                raise AmlDaskError(
+                    f"{asker[other]} asks for {other}, and {origin} for {requirement}. No version is both: "
+                    "change one of them."
+                )
+        earlier[package_name(line)].append(requirement)
 
 
 def _needs(requirement: Requirement, implied: list[str]) -> Iterator[tuple[Requirement, str]]:

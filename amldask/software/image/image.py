@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import platform
 import re
 import sys
 from collections.abc import Iterable, Mapping
@@ -12,15 +13,14 @@ from amldask.errors import AmlDaskError
 from amldask.model.spec import Software
 
 #: Dated tags, since Azure ML may build every image again when `latest` moves.
-CPU_IMAGE = "mcr.microsoft.com/azureml/openmpi4.1.0-ubuntu22.04:20260715.v1"
-GPU_IMAGE = "mcr.microsoft.com/azureml/openmpi5.0-cuda12.4-ubuntu22.04:20260715.v1"
+CPU_IMAGE = "mcr.microsoft.com/azureml/openmpi5.0-ubuntu24.04:20260901.v1"
+GPU_IMAGE = "mcr.microsoft.com/azureml/openmpi5.0-cuda12.6-ubuntu24.04:20260621.v1"
 #: Workers refuse to start unless these equal the scheduler's.
 DASK = ("dask", "distributed")
 #: Dask's messages pass through these.
 PROTOCOL = ("cloudpickle", "lz4", "msgpack", "tornado")
 DATA_STACK = ("adlfs", "fsspec", "netcdf4", "numpy", "pandas", "pyarrow", "scipy", "xarray", "zarr")
 PINNED = (*DASK, *PROTOCOL, *DATA_STACK)
-OLDEST_DASK = "distributed>=2026.1.1"
 #: The value of `environment` that has nodes run a copy of the caller's.
 HERE = "here"
 
@@ -36,15 +36,23 @@ def applies(line: str, python: str | None) -> bool:
 
     if line.startswith("-") or ";" not in line or not (marker := Requirement(line).marker):
         return True
-    node = {
+    is_ours = python in (None, "{}.{}".format(*sys.version_info))
+    return marker.evaluate(node_markers(platform.python_version() if is_ours else f"{python}.99"))
+
+
+def node_markers(version: str) -> dict[str, str]:
+    """The values of markers on a node with this full version of Python."""
+    return {
         "os_name": "posix",
         "sys_platform": "linux",
         "platform_system": "Linux",
         "platform_machine": "x86_64",
+        "platform_python_implementation": "CPython",
+        "implementation_name": "cpython",
+        "implementation_version": version,
+        "python_full_version": version,
+        "python_version": ".".join(version.split(".")[:2]),
     }
-    if python and python != "{}.{}".format(*sys.version_info):
-        node |= {"python_version": python, "python_full_version": f"{python}.99"}
-    return marker.evaluate(node)
 
 
 def leaves_open(line: str, version: str | None) -> bool:
@@ -77,19 +85,14 @@ def choose_software(python: str | None, versions: Mapping[str, str], extra: Iter
     return Software(python, sorted(required), advised, list(dict.fromkeys(options)), overruled)
 
 
-def unmatched_software(wanted: Iterable[str], extra: Iterable[str]) -> Software:
-    """For a standalone job whose Python or Dask is the user's choice. Nothing here has to match it."""
-    extra = [line for line in extra if applies(line, None)]
-    options = [line for line in extra if line.startswith("-")]
-    required = {OLDEST_DASK, *extra}.difference(options)
-    return Software(None, sorted(required), sorted(set(wanted) - set(DASK)), list(dict.fromkeys(options)))
-
-
 def admits(dependency: str, version: str, patches: bool = True) -> bool:
     """Whether a line of a conda file, in conda's form or pip's, allows this version or a patch of it."""
     from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
     wanted = re.sub(r"^(?:[\w-]+::)?[\w.-]+\s*(\[.*?\])?", "", dependency.strip()).strip()
+    if "|" in wanted:
+        return any(admits(f"either {choice}", version, patches) for choice in wanted.split("|"))
+    wanted = re.sub(r"(?<=[<>])(=?[\d.]*\d)\.?\*", r"\1", wanted)  # conda takes >=3.9.* for >=3.9.
     if plain := re.fullmatch(r"=?=?\s*(\d+(?:\.\d+)*)(?:\.?\*)?(?:[= ]\S+)?", wanted):
         return all(
             int(a) == int(b) for a, b in zip(plain[1].split("."), re.findall(r"\d+", version), strict=False)
@@ -117,9 +120,12 @@ def _refuse_contradictions(software: Software, dependencies: Iterable[str]) -> N
 
 
 def built_environment(
-    software: Software, gpu: bool, conda: Mapping[str, Any] | None = None
+    software: Software, gpu: bool, conda: Mapping[str, Any] | None = None, python_line: str = ""
 ) -> dict[str, Any]:
-    """An inline environment: the user's conda file, if any, with whatever it leaves open filled in."""
+    """An inline environment: the user's conda file, if any, with whatever it leaves open filled in.
+
+    `python_line` is conda's line for the nodes' Python, where not every patch release will do.
+    """
     document = copy.deepcopy(dict(conda or {"name": "amldask"}))
     channels = document.get("channels") or ["conda-forge"]
     # Unless told not to, conda adds Anaconda's channels, whose terms of service can stop a build.
@@ -138,7 +144,7 @@ def built_environment(
     pip = [line for line in pip if line.startswith("-") or package_name(line) not in replaced]
     present = set(map(package_name, packages + pip))
     if "python" not in present and software.python:
-        packages.insert(0, f"python={software.python}")
+        packages.insert(0, python_line or f"python={software.python}")
     if "pip" not in present:
         packages.append("pip")
     if conda:
@@ -175,5 +181,5 @@ def named_environment(text: str) -> str | dict[str, Any]:
     raise AmlDaskError(
         f"--environment: {text!r} is not a registered name (NAME:VERSION, NAME@latest), an image "
         "(REGISTRY/NAME:TAG, docker://NAME:TAG) or a conda file (*.yml). Give one of those; "
-        "requirements go in --pip."
+        "requirements and pylock.toml go in --pip."
     )

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib import metadata
@@ -17,7 +18,8 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from amldask.errors import AmlDaskError, excerpt
 from amldask.node.prepare import unmet
 from amldask.settings import files, values
-from amldask.settings.layers import is_requirements_file
+from amldask.settings.layers import is_pylock, is_requirements_file
+from amldask.software.image import locks
 from amldask.software.image.image import PINNED, package_name
 
 if TYPE_CHECKING:
@@ -35,6 +37,8 @@ class PipLine(NamedTuple):
     #: A requirement, or one of pip's options.
     text: str
     constraint: bool = False
+    #: Whether it is from a lock file, and so stands as it is.
+    locked: bool = False
 
 
 def installed_version(name: str) -> str | None:
@@ -45,12 +49,15 @@ def installed_version(name: str) -> str | None:
         return None
 
 
-def requirement_lines(items: Iterable[str]) -> list[str]:
-    """pip's lines for these --pip values. A later value replaces what an earlier one said of a package."""
+def requirement_lines(items: Iterable[str], python: str | None = None) -> list[str]:
+    """pip's lines for these --pip values. A later value replaces what an earlier one said of a package.
+
+    `python` is the nodes' minor version, if not ours. It decides what a lock file gives them.
+    """
     chosen: dict[str, list[str]] = {}
     constraints: list[PipLine] = []
     for item in items:
-        lines = _lines(item)
+        lines = _lines(item, python)
         constraints += [line for line in lines if line.constraint]
         grouped: dict[str, list[str]] = {}
         for text in (_portable(line) for line in lines if not line.constraint):
@@ -81,7 +88,11 @@ def conda_pip_lines(path: Path, numbered: Iterable[tuple[int, str]]) -> list[str
     return wanted + _binding([line for line in lines if line.constraint], map(package_name, wanted))
 
 
-def _lines(item: str) -> list[PipLine]:
+def _lines(item: str, python: str | None = None) -> list[PipLine]:
+    if is_pylock(item):
+        minor = python or "{}.{}".format(*sys.version_info)
+        return [PipLine(item, text, locked=True) for text in locks.pip_lines(Path(item), minor)]
+    locks.refuse_other_lock(item)
     if is_requirements_file(item):
         return list(_read(Path(item), False, []))
     return list(_parse("--pip", item.strip(), Path(), False, []))
@@ -120,6 +131,9 @@ def _parse(origin: str, text: str, folder: Path, constraint: bool, read: list[Pa
         for name in paths or ():
             if "://" in name:
                 raise _uninstallable(PipLine(origin, text), "Download that file, and name the copy.")
+            if is_pylock(name):
+                raise _uninstallable(PipLine(origin, text), "Give a lock file to --pip itself.")
+            locks.refuse_other_lock(str(folder / name))
             yield from _read(folder / name, binds, read)
     if requirement or options.editables:  # Hashes go: pip would then want them for our pins too.
         target = options.editables[0] if options.editables else requirement.strip()
@@ -145,7 +159,7 @@ def _portable(line: PipLine) -> str:
     from packaging.utils import canonicalize_name
 
     text = line.text
-    if text.startswith("-"):
+    if text.startswith("-") or line.locked:
         return text
     if FILE_NAME.fullmatch(text) or (
         "." in text and text.endswith((".yaml", ".json")) and Path(text).is_file()
@@ -153,7 +167,7 @@ def _portable(line: PipLine) -> str:
         raise _uninstallable(
             line,
             "It names a file or folder. For your own modules use --code, and for a conda file --environment; "
-            "export a lock file or a pyproject.toml as requirements.txt.",
+            "export a pyproject.toml as requirements.txt, and name a standard lock file pylock.toml.",
         )
     try:
         wanted = Requirement(_named(text) if re.match(r"[\w+]+://", text) else text)
@@ -172,11 +186,25 @@ def _portable(line: PipLine) -> str:
                 line,
                 "Yours was installed from a folder, and an index's package of that name may be a stranger's.",
             )
-        if vcs := source.get("vcs_info"):
-            part = f"#subdirectory={source['subdirectory']}" if source.get("subdirectory") else ""
-            wanted.url = f"{vcs['vcs']}+{source['url']}@{vcs['commit_id']}{part}"
+        if "vcs_info" in source:
+            wanted.url = _url_of(source)
             wanted.specifier = type(wanted.specifier)()
     return str(wanted)
+
+
+def as_obtained(name: str) -> str:
+    """A requirement that installs the package again from where it came."""
+    if source := _source(name):
+        return f"{name} @ {_url_of(source)}"
+    version = installed_version(name)
+    return f"{name}=={version}" if version else name
+
+
+def _url_of(source: dict[str, Any]) -> str:
+    part = f"#subdirectory={source['subdirectory']}" if source.get("subdirectory") else ""
+    if vcs := source.get("vcs_info"):
+        return f"{vcs['vcs']}+{source['url']}@{vcs['commit_id']}{part}"
+    return f"{source['url']}{part}"
 
 
 def _named(url: str) -> str:
