@@ -1,5 +1,5 @@
 metadata name = 'Compute cluster'
-metadata description = 'A cluster in a subnet that releases idle nodes after two minutes. Its identity pulls images, uses blobs and, if asked, gets session keys from a vault.'
+metadata description = 'A cluster in a subnet that releases idle nodes after two minutes. Its identity pulls images, uses storage and, if asked, gets session keys from a vault.'
 
 import { keysVaultType } from 'key-vault-lookup.bicep'
 import { targetsType } from 'grants.bicep'
@@ -15,6 +15,9 @@ param subnetResourceId string
 
 @description('Required. What its identity gets roles on.')
 param targets targetsType
+
+@description('Required. The roles of its identity on the storage account, as keys of roles.json.')
+param dataRoles string[]
 
 @description('Required. The vault of session keys. Access policies are left to the caller, as a vault takes one at a time.')
 param keysVault keysVaultType
@@ -60,7 +63,7 @@ module roles 'grants.bicep' = {
   name: 'roles-${uniqueString(deployment().name)}'
   params: {
     principalId: compute.identity.principalId
-    roles: ['acrPull', 'storageBlobDataContributor']
+    roles: concat(['acrPull'], dataRoles)
     targets: targets
   }
 }

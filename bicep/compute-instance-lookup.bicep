@@ -15,4 +15,6 @@ resource compute 'Microsoft.MachineLearningServices/workspaces/computes@2024-04-
 output privateIpAddress string = compute.properties.properties.connectivityEndpoints.privateIpAddress
 
 @description('The object ID of the identity of the instance.')
-output principalId string = compute.identity.principalId
+output principalId string = contains(compute.identity.type, 'SystemAssigned')
+  ? compute.identity.principalId
+  : items(compute.identity.userAssignedIdentities)[0].value.principalId

@@ -20,6 +20,9 @@ param creationScript string
 @description('Optional. The object ID of the person it is for. Without one it belongs to whoever deploys it.')
 param userObjectId string = ''
 
+@description('Optional. A user-assigned identity, in place of its own. Without shared keys only such a one mounts the file share.')
+param identityResourceId string = ''
+
 @description('Optional. The public key that may log in over SSH. Without one SSH is off.')
 param sshPublicKey string = ''
 
@@ -41,7 +44,9 @@ resource compute 'Microsoft.MachineLearningServices/workspaces/computes@2024-04-
   name: name
   location: location
   tags: tags
-  identity: { type: 'SystemAssigned' }
+  identity: empty(identityResourceId)
+    ? { type: 'SystemAssigned' }
+    : { type: 'UserAssigned', userAssignedIdentities: { '${identityResourceId}': {} } }
   properties: {
     computeType: 'ComputeInstance'
     computeLocation: location

@@ -34,6 +34,9 @@ type presentType = {
   @description('Optional. The workspace.')
   workspace: resourceType?
 
+  @description('Optional. The resource IDs of the user-assigned identities that others gave the workspace.')
+  identities: string[]?
+
   @description('Optional. The tags of the workspace that hold its ceilings.')
   ceilings: object?
 

@@ -39,8 +39,14 @@ param present presentType = {}
 @description('Optional. Tags of the workspace alone.')
 param workspaceTags object = {}
 
-@description('Optional. The cluster that builds images. A private workspace needs one, as serverless compute cannot reach it.')
+@description('Optional. The cluster that builds images. A private workspace needs one.')
 param imageBuildCompute string?
+
+@description('Optional. The resource ID of the user-assigned identity that serverless nodes have.')
+param serverlessIdentityResourceId string?
+
+@description('Optional. The subnet of serverless nodes, without which they cannot reach a private workspace.')
+param serverlessSubnetResourceId string?
 
 @description('Optional. The region.')
 param location string = resourceGroup().location
@@ -49,6 +55,8 @@ param location string = resourceGroup().location
 param tags object = {}
 
 var storage = present.?storageAccount.?properties ?? {}
+var identities = concat(serverlessIdentityResourceId == null ? [] : [serverlessIdentityResourceId!], present.?identities ?? [])
+var serverless = present.?workspace.?properties.?serverlessComputeSettings
 
 resource storageAccount 'Microsoft.Storage/storageAccounts@2023-01-01' = {
   name: storageAccountName
@@ -112,7 +120,9 @@ resource workspace 'Microsoft.MachineLearningServices/workspaces@2024-04-01-prev
   name: name
   location: location
   tags: union(present.?workspace.?tags ?? {}, tags, workspaceTags)
-  identity: { type: 'SystemAssigned' }
+  identity: empty(identities)
+    ? { type: 'SystemAssigned' }
+    : { type: 'SystemAssigned,UserAssigned', userAssignedIdentities: toObject(identities, id => id, id => {}) }
   properties: {
     ...(present.?workspace.?properties ?? {})
     friendlyName: name
@@ -122,6 +132,9 @@ resource workspace 'Microsoft.MachineLearningServices/workspaces@2024-04-01-prev
     storageAccount: storageAccount.id
     publicNetworkAccess: private ? 'Disabled' : present.?workspace.?properties.?publicNetworkAccess
     imageBuildCompute: present.?workspace.?properties.?imageBuildCompute ?? imageBuildCompute
+    serverlessComputeSettings: serverlessSubnetResourceId != null && empty(serverless.?serverlessComputeCustomSubnet ?? '')
+      ? { serverlessComputeCustomSubnet: serverlessSubnetResourceId, serverlessComputeNoPublicIP: true }
+      : serverless
     systemDatastoresAuthMode: sharedKeys ? present.?workspace.?properties.?systemDatastoresAuthMode : 'identity'
   }
 }

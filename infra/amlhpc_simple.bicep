@@ -29,6 +29,9 @@ param loginUserObjectId string = ''
 @minLength(1)
 param clusters clusterType[] = [{ name: 'f4s', size: 'Standard_F4s_v2', maxNodes: 5 }]
 
+@description('Optional. Whether serverless nodes get an identity with the roles of a cluster, and in a private network the subnet of the clusters. Azure cannot take that identity away again.')
+param enableServerless bool = false
+
 @description('Optional. Whether the login instance is AzureML Data Scientist and Reader, as it is unless this is false. False makes it Contributor on the resource group.')
 param leastPrivilege bool?
 
@@ -75,7 +78,8 @@ param ceilings ceilingsType = {}
 param tags object?
 
 // A template cannot ask whether a resource exists, so it leaves a tag on the resource group for its next run.
-// The tag's words are the name of the login instance, what was hardened, and tls. amldask 0.1.0 wrote `deployed`.
+// The tag's words are the name of the login instance, what was hardened or cannot be undone, and tls.
+// amldask 0.1.0 wrote `deployed`.
 var groupTags = resourceGroup().?tags ?? {}
 var postfix = '${uniqueString(subscription().subscriptionId, resourceGroup().name)}z'
 var amlhpcStem = take('${name}${postfix}', 18)
@@ -112,11 +116,13 @@ var hardened = leastPrivilege == true || contains(recorded, 'leastPrivilege') ||
 var usedVault = contains(recorded, 'tlsVault') || (predatesTls && hardened)
 var usesVault = tls == null ? usedVault || keyVault.?sessionKeysVaultResourceId != null : tls == 'vault'
 var namedVaultResourceId = usesVault ? keyVault.?sessionKeysVaultResourceId : null
+var serverless = enableServerless || contains(recorded, 'serverless')
 var facts = {
   amlhpcRoles: amlhpcRoles
   noSharedKeys: !sharedKeys
   privateDependencies: closed
   privateNetwork: private
+  serverless: serverless
   tlsStorage: !usesVault
   tlsVault: usesVault
 }
@@ -127,6 +133,9 @@ var workspaceResourceId = resourceId('Microsoft.MachineLearningServices/workspac
 var keyVaultResourceId = resourceId('Microsoft.KeyVault/vaults', keyVaultName)
 var storageResourceId = resourceId('Microsoft.Storage/storageAccounts', storageAccountName)
 var registryResourceId = resourceId('Microsoft.ContainerRegistry/registries', containerRegistryName)
+var serverlessIdentityName = 'id${stem}-serverless'
+var loginIdentityName = 'id${stem}-login'
+var identityType = 'Microsoft.ManagedIdentity/userAssignedIdentities'
 var keysVaultResourceId = namedVaultResourceId ?? keyVaultResourceId
 
 var ownNetwork = existingNetwork == null
@@ -275,7 +284,16 @@ resource deployed 'Microsoft.Resources/tags@2023-07-01' = if (groupTags != recor
   dependsOn: [vault, virtualNetwork]
 }
 
-// Serverless compute cannot reach a private workspace, and images are built on a cluster with no GPU.
+// The registry has no admin user, and serverless nodes can have no identity but a user-assigned one of the workspace.
+module serverlessIdentity '../bicep/identity.bicep' = if (serverless) {
+  name: '${stem}-serverless-identity'
+  params: {
+    name: serverlessIdentityName
+    tags: tags
+  }
+}
+
+// In a private network, images are built on a cluster with no GPU.
 var builders = filter(clusters, cluster => !startsWith(toLower(cluster.size), 'standard_n'))
 
 module workspace '../bicep/workspace.bicep' = {
@@ -292,11 +310,13 @@ module workspace '../bicep/workspace.bicep' = {
     sharedKeys: sharedKeys
     redundancy: storage.?redundancy
     imageBuildCompute: private ? concat(builders, clusters)[0].name : null
+    serverlessIdentityResourceId: serverless ? resourceId(identityType, serverlessIdentityName) : null
+    serverlessSubnetResourceId: serverless && private ? '${networkResourceId}/subnets/${clusterSubnetName}' : null
     present: present ?? {}
     workspaceTags: union(ceilingTags, namedVaultResourceId == null ? {} : { 'amldask-keys-vault': keysVaultResourceId })
     tags: tags ?? {}
   }
-  dependsOn: [vault, deployed]
+  dependsOn: [vault, deployed, serverlessIdentity, subnetRules]
 }
 
 // The registry has no admin user, so image builds push as the workspace.
@@ -307,6 +327,16 @@ module workspaceRoles '../bicep/grants.bicep' = if (!amlhpcRoles || present.?gra
     roles: ['acrPush']
     targets: targets
   }
+}
+
+module serverlessRoles '../bicep/grants.bicep' = if (serverless) {
+  name: '${stem}-serverless-roles'
+  params: {
+    principalId: serverlessIdentity.outputs.principalId
+    roles: concat(['acrPull'], dataRoles)
+    targets: targets
+  }
+  dependsOn: [workspace]
 }
 
 module diagnostics '../bicep/diagnostics.bicep' = if (!empty(logAnalyticsResourceId)) {
@@ -363,6 +393,7 @@ module computeClusters '../bicep/compute-cluster.bicep' = [
       cluster: cluster
       subnetResourceId: '${networkResourceId}/subnets/${clusterSubnetName}'
       targets: targets
+      dataRoles: dataRoles
       keysVault: keysVault.outputs.vault
       usesVault: usesVault
       publicIp: !private
@@ -377,7 +408,28 @@ module userRoles '../bicep/grants.bicep' = if (enableLogin && !empty(loginUserOb
   params: {
     principalId: loginUserObjectId
     principalType: 'User'
-    roles: concat(['dataScientist'], sharedKeys ? [] : dataRoles)
+    roles: concat(['dataScientist'], dataRoles)
+    targets: targets
+  }
+  dependsOn: [workspace]
+}
+
+// Without shared keys an instance mounts the file share as it is created, so its identity needs that role before.
+var assignsLogin = enableLogin && !contains(kept, 'login') && !sharedKeys
+
+module loginIdentity '../bicep/identity.bicep' = if (assignsLogin) {
+  name: '${stem}-login-identity'
+  params: {
+    name: loginIdentityName
+    tags: tags
+  }
+}
+
+module loginDataRoles '../bicep/grants.bicep' = if (assignsLogin) {
+  name: '${stem}-login-data-roles'
+  params: {
+    principalId: loginIdentity.outputs.principalId
+    roles: dataRoles
     targets: targets
   }
   dependsOn: [workspace]
@@ -392,11 +444,12 @@ module login '../bicep/compute-instance.bicep' = if (enableLogin && !contains(ke
     subnetResourceId: '${networkResourceId}/subnets/${existingNetwork.?loginSubnetName ?? clusterSubnetName}'
     creationScript: creationScript
     userObjectId: loginUserObjectId
+    identityResourceId: assignsLogin ? resourceId(identityType, loginIdentityName) : ''
     sshPublicKey: enableLoginSsh ? loginSshPublicKey : ''
     publicIp: !private
     tags: tags
   }
-  dependsOn: [workspace, subnetRules, privateEndpoint, userRoles]
+  dependsOn: [workspace, subnetRules, privateEndpoint, userRoles, loginDataRoles]
 }
 
 module loginFacts '../bicep/compute-instance-lookup.bicep' = if (enableLogin) {
@@ -443,6 +496,17 @@ module loginKeys '../bicep/key-vault-grants.bicep' = if (enableLogin && usesVaul
   }
 }
 
+module serverlessKeys '../bicep/key-vault-grants.bicep' = if (serverless && usesVault) {
+  name: '${stem}-serverless-keys'
+  scope: resourceGroup(split(keysVaultResourceId, '/')[2], split(keysVaultResourceId, '/')[4])
+  params: {
+    vault: keysVault.outputs.vault
+    grants: [{ principalId: serverlessIdentity.outputs.principalId, principalType: 'ServicePrincipal', access: 'read' }]
+    granted: targets.granted
+  }
+  dependsOn: [loginKeys]
+}
+
 // A vault takes one change of its access policies at a time. These come last, as a cluster may have failed.
 @batchSize(1)
 module clusterPolicies '../bicep/key-vault-grants.bicep' = [
@@ -456,7 +520,7 @@ module clusterPolicies '../bicep/key-vault-grants.bicep' = [
         : [{ principalId: computeClusters[index].outputs.principalId, principalType: 'ServicePrincipal', access: 'read' }]
       granted: []
     }
-    dependsOn: [loginKeys]
+    dependsOn: [loginKeys, serverlessKeys]
   }
 ]
 

@@ -29,4 +29,6 @@ param clusters = [
   { name: 'gpu', size: 'Standard_NC4as_T4_v3', tier: 'Dedicated', maxNodes: 2, tags: { pool: 'gpu' } }
 ]
 
+param enableServerless = true
+
 param tags = { workload: 'dask' }

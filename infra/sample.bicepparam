@@ -9,4 +9,6 @@ param clusters = [
   { name: 'gpu', size: 'Standard_NC4as_T4_v3', tier: 'Dedicated', maxNodes: 2 }
 ]
 
+param enableServerless = true
+
 param tags = { workload: 'dask' }

@@ -13,6 +13,7 @@ from amldask.deploy.deployments import ResourceChange
 from amldask.deploy.layout import ResourceLayout
 from amldask.deploy.present import Present
 from amldask.deploy.roles import AUTHORIZATION, policy_removal, secret_verbs
+from amldask.deploy.topology import ComputeResource
 
 #: By its key in roles.json, each role's name and the resource that it is on. "" is the resource group.
 ROLES = {
@@ -31,6 +32,7 @@ POLICIES = {
     "keyVaultSecretsOfficer": ("get", "list", "set", "delete", "purge", "recover"),
     "keyVaultSecretsUser": ("get",),
 }
+SERVERLESS = "the identity serverless"
 #: By the value of leastPrivilege, what the login instance manages the workspace with.
 LOGIN_ROLES = {True: ("reader", "dataScientist"), False: ("contributor",)}
 
@@ -93,6 +95,10 @@ class Grants:
         found = self.present.computes.get(compute.lower())
         return _identity(found.resource if found else {})
 
+    @property
+    def _serverless_principal(self) -> str:
+        return str((self.present.serverless_identity or {}).get("principalId") or "")
+
     def _holders(self, values: Json) -> Iterator[tuple[str, str, list[str]]]:
         """Who, their object ID if it is known yet, and their roles."""
         keys = values["storage"].get("sharedKeys", True)
@@ -101,14 +107,16 @@ class Grants:
         writes_keys = ["keyVaultSecretsOfficer"] if values["tls"] == "vault" else []
         yield "the workspace", _identity(self.present.resources.get("workspace", {})), ["acrPush"]
         for name in (cluster["name"] for cluster in values["clusters"]):
-            yield f"the cluster {name}", self._principal(name), ["acrPull", data[0], *reads_keys]
+            yield f"the cluster {name}", self._principal(name), ["acrPull", *data, *reads_keys]
+        if values["enableServerless"]:
+            yield SERVERLESS, self._serverless_principal, ["acrPull", *data, *reads_keys]
         if values["enableLogin"]:
             own = LOGIN_ROLES[values["leastPrivilege"]]
             login = self.layout.login
             yield f"the instance {login}", self._principal(login), [*own, *data, *writes_keys]
             if user := values["loginUserObjectId"]:
                 known = user if isinstance(user, str) else ""
-                roles = ["dataScientist", *writes_keys, *([] if keys else data)]
+                roles = ["dataScientist", *writes_keys, *data]
                 yield f"the user {known or 'in loginUserObjectId'}", known, roles
 
     def plan(self, values: Json) -> tuple[list[ResourceChange], list[str]]:
@@ -191,6 +199,8 @@ class Grants:
         for compute in self.present.computes.values():
             if compute.is_cluster:
                 yield f"the cluster {compute.name}", _identity(compute.resource), "keyVaultSecretsUser"
+        if self._serverless_principal:
+            yield SERVERLESS, self._serverless_principal, "keyVaultSecretsUser"
         people = [user]
         if login := self.present.login:
             yield f"the instance {login.name}", _identity(login.resource), "keyVaultSecretsOfficer"
@@ -238,4 +248,5 @@ def _described(assignment: Json, role: str, scope: str) -> str:
 
 
 def _identity(resource: Json) -> str:
-    return str((resource.get("identity") or {}).get("principalId") or "")
+    """The object ID that it acts as: its own, or else that of its user-assigned identity."""
+    return next(iter(ComputeResource(resource).principals), "")

@@ -17,6 +17,7 @@ RESOURCES = {
     "logAnalytics": ("Microsoft.OperationalInsights/workspaces", "la"),
     "applicationInsights": ("Microsoft.Insights/components", "ai"),
 }
+IDENTITIES = "Microsoft.ManagedIdentity/userAssignedIdentities"
 NETWORKS = "Microsoft.Network/virtualNetworks"
 
 
@@ -55,6 +56,10 @@ class ResourceLayout:
     def marker(self) -> str:
         """The tag on the resource group in which the template records what it has hardened."""
         return f"amldask-ml{self.stem}"
+
+    @property
+    def serverless_identity_id(self) -> str:
+        return f"{self.group.scope}/providers/{IDENTITIES}/id{self.stem}-serverless"
 
     def id_of(self, key: str) -> str:
         kind, letters = RESOURCES[key]

@@ -15,6 +15,8 @@ from amldask.deploy.sizes import CLOSED, Region, has_gpu
 from amldask.errors import AmlDaskError
 
 ZONES = "Microsoft.Network/privateDnsZones"
+#: The template's default, then the nearest to it.
+REDUNDANCIES = ("RAGRS", "GRS", "ZRS", "LRS")
 USES = ("cluster", "login", "endpoint")
 
 
@@ -36,10 +38,12 @@ def check_sizes(arm: Arm, present: Present, values: Json, location: str) -> Iter
     if login and (problem := region.problem(values["loginSize"], "Dedicated", now=True)):
         problems.append(f"loginSize: {problem}")
     elif login:
+        yield from _unlisted(region, values["loginSize"], "Dedicated")
         region.take(values["loginSize"])
     for cluster in clusters:
         name, size, tier = cluster["name"], cluster["size"], cluster.get("tier", "Dedicated")
         if not (problem := region.problem(size, tier)):
+            yield from _unlisted(region, size, tier)
             if (room := region.room(size, tier)) is not None and room < cluster["maxNodes"]:
                 yield f"The quota allows {room} of the {cluster['maxNodes']} nodes of the cluster {name}."
         elif has_gpu(size) and len(values["clusters"]) > 1:
@@ -55,6 +59,39 @@ def check_sizes(arm: Arm, present: Present, values: Json, location: str) -> Iter
     ):
         if CLOSED.fullmatch(size):
             yield f"{size} is closed to new subscriptions and to more quota. Prefer a newer size."
+
+
+def _unlisted(region: Region, size: str, tier: str) -> Iterator[str]:
+    if not region.lists_quota(size, tier):
+        yield f"Azure lists no quota for {size} in {region.name}, so it may have none. Look in the studio."
+
+
+def redundancies(arm: Arm, subscription: str, location: str) -> set[str]:
+    """Those that the region has for a storage account. None of them if Azure does not show that."""
+    scope = f"/subscriptions/{subscription}"
+    skus = unless(409, lambda: visible(lambda: arm.items(scope, "providers/Microsoft.Storage/skus")))
+    found = set()
+    for sku in skus or []:
+        is_here = location in map(str.lower, sku.get("locations") or []) and not sku.get("restrictions")
+        if is_here and sku.get("kind") == "StorageV2" and sku["name"].startswith("Standard_"):
+            found.add(sku["name"].removeprefix("Standard_"))
+    return found
+
+
+def choose_redundancy(arm: Arm, layout: ResourceLayout, values: Json, location: str) -> Iterator[str]:
+    """Fits a new storage account to its region: one with no pair has no geographic redundancy."""
+    offered = redundancies(arm, layout.group.subscription, location)
+    asked = values["storage"].get("redundancy")
+    if not offered or (asked or REDUNDANCIES[0]) in offered:
+        return
+    nearest = next((kind for kind in REDUNDANCIES if kind in offered), None)
+    if asked or not nearest:
+        raise AmlDaskError(
+            f"{location} has no storage of the redundancy {asked or REDUNDANCIES[0]}; it has "
+            f"{', '.join(sorted(offered))}. Put one of those in the parameter storage.redundancy."
+        )
+    values["storage"] = values["storage"] | {"redundancy": nearest}
+    yield f"{location} has no {REDUNDANCIES[0]} storage, so the account will be {nearest}."
 
 
 def check_vault_name(arm: Arm, layout: ResourceLayout) -> None:

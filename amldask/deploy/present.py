@@ -77,6 +77,18 @@ class Present:
     def tagged_vault(self) -> str:
         return tagged_vault(self.resources.get("workspace", {}))
 
+    @property
+    def identities(self) -> Json:
+        """The workspace's user-assigned identities, by ID."""
+        identity = self.resources.get("workspace", {}).get("identity") or {}
+        return dict(identity.get("userAssignedIdentities") or {})
+
+    @property
+    def serverless_identity(self) -> Json | None:
+        """The one of them that the template makes."""
+        ours = self.layout.serverless_identity_id.lower()
+        return next((fields for name, fields in self.identities.items() if name.lower() == ours), None)
+
     def keep_hardening(self, values: Json) -> Iterator[str]:
         """Turns on in `values` what is hardened already, and yields a note for each."""
         recorded = self.recorded
@@ -185,6 +197,11 @@ class Present:
         for cluster in values["clusters"]:
             if found := self.computes.get(cluster["name"].lower()):
                 yield from _keep_cluster(cluster, found, values.get("tags", {}))
+        if (self.serverless_identity is not None or "serverless" in self.recorded) and not values[
+            "enableServerless"
+        ]:
+            values["enableServerless"] = True
+            yield "Azure cannot take back the identity of serverless nodes, so enableServerless stays on."
         if self.login:
             yield from _keep_login(values, self.login)
         prefix = self.subnet and self.subnet["properties"].get("addressPrefix")
@@ -226,6 +243,8 @@ class Present:
                 found[key]["sku"] = resource["sku"]["name"]
         if "workspace" in found:  # Azure ignores the case of a tag's name, so each is to stand only once.
             tags = found["workspace"]["tags"]
+            ours = self.layout.serverless_identity_id.lower()
+            found["identities"] = [name for name in self.identities if name.lower() != ours]
             kept = {name.lower(): tags[name] for name in tags} | values.get("tags", {})
             found["ceilings"] = {name: kept[name] for name in CEILING_TAGS if name in kept}
             found["workspace"]["tags"] = {key: tags[key] for key in tags if key.lower() not in CEILING_TAGS}
@@ -269,6 +288,12 @@ def _keep_login(values: Json, login: ComputeResource) -> Iterator[str]:
         "enableLoginSsh": values["enableLoginSsh"] == login.public_ssh or not login.public,
     }
     values["loginSize"] = login.fields["vmSize"]
+    is_assigned = (login.resource.get("identity") or {}).get("userAssignedIdentities")
+    if not values["storage"].get("sharedKeys", True) and not is_assigned and not login.failed:
+        yield (
+            f"Without shared keys, {login.name} cannot mount the file share when it next starts: that takes "
+            "a user-assigned identity. Delete the instance and deploy again."
+        )
     if changed := [key for key in same if not same[key]]:
         yield (
             f"Azure cannot change {' or '.join(changed)} of {login.name} in place: it stays as it is. "

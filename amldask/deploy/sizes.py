@@ -25,6 +25,8 @@ class Region:
     sizes: dict[str, Json]
     #: The cores that are allowed and those in use, by the plain name of the quota.
     quotas: dict[str, tuple[int, int]]
+    #: The plain names of those that are listed with no limit.
+    unlimited: set[str]
 
     @classmethod
     def read(cls, arm: Arm, subscription: str, name: str) -> Region | None:
@@ -44,7 +46,8 @@ class Region:
             # A family's row for low priority has the same name as its dedicated one.
             if each.get("limit", -1) >= 0 and not re.search("(?i)family/lowpriority", each.get("type") or "")
         }
-        return cls(name, {each["name"].lower(): each for each in sizes}, quotas)
+        unlimited = {_plain(usage["name"]["value"]) for usage in usages if usage.get("limit", -1) < 0}
+        return cls(name, {size["name"].lower(): size for size in sizes}, quotas, unlimited)
 
     def _quotas_of(self, size: Json, tier: str) -> list[str]:
         names = (
@@ -82,26 +85,36 @@ class Region:
         else:
             return None
         other = self._nearest(size, tier, now)
-        return (
-            f"{cause} {other} would work."
-            if other
-            else f"{cause} No current size of that kind has quota there."
-        )
+        if other and CLOSED.fullmatch(other):
+            return f"{cause} {other} would work, though that series is closed to more quota."
+        return f"{cause} {other} would work." if other else f"{cause} No size of that kind has quota there."
+
+    def lists_quota(self, size: str, tier: str) -> bool:
+        """Whether the size's own quota has a row. Azure does not say what it means if it has none."""
+        own = "totallowprioritycores" if tier == "LowPriority" else _plain(self.sizes[size.lower()]["family"])
+        return own in self.quotas or own in self.unlimited
 
     def _nearest(self, size: str, tier: str, now: bool) -> str | None:
-        """A current size, if possible with a local disk, which workers spill to."""
+        """A size that has quota: if possible a current one, with a local disk, which workers spill to."""
         digits = re.search(r"\d{1,4}", size)
         cores = int(digits[0]) if digits else 4
 
-        def distance(other: Json) -> tuple[bool, int, str]:
-            return other.get("maxResourceVolumeMB") == 0, abs(other["vCPUs"] - cores), other["name"]
+        def distance(other: Json) -> tuple[bool, bool, int, str]:
+            is_closed = bool(CLOSED.fullmatch(other["name"]))
+            return (
+                is_closed,
+                other.get("maxResourceVolumeMB") == 0,
+                abs(other["vCPUs"] - cores),
+                other["name"],
+            )
 
         kind = "ComputeInstance" if now else "AmlCompute"
         usable = [
             each
             for each in self.sizes.values()
             if has_gpu(each["name"]) == has_gpu(size)
-            and not CLOSED.fullmatch(each["name"])
+            and not (has_gpu(size) and CLOSED.fullmatch(each["name"]))  # Those have been retired.
+            and self.lists_quota(each["name"], tier)
             and kind in (each.get("supportedComputeTypes") or [kind])
             and self.room(each["name"], tier, now) != 0
         ]

@@ -130,6 +130,8 @@ class WorkspaceDeployment:
         notes += prerequisites.check_named_resources(self.arm, present.layout, values, location)
         if "keyVault" not in present.resources:
             prerequisites.check_vault_name(self.arm, present.layout)
+        if "storageAccount" not in present.resources:
+            notes += prerequisites.choose_redundancy(self.arm, present.layout, values, location)
         notes += present.keep_the_unchangeable(values)
         notes += prerequisites.check_sizes(self.arm, present, values, location)
         builds = present.properties("workspace").get("imageBuildCompute")

@@ -72,7 +72,7 @@ def test_the_hardened_workspace_is_private_and_passes_doctor(cloud, task):
         "storageBlobDataContributor",
         "keyVaultSecretsOfficer",
     }
-    assert made.roles(PERSON) == {"dataScientist", "keyVaultSecretsOfficer"}
+    assert made.roles(PERSON) == {"dataScientist", "keyVaultSecretsOfficer", "storageBlobDataContributor"}
     assert made.roles("cpu") == {"acrPull", "storageBlobDataContributor", "keyVaultSecretsUser"}
     assert "natGateway" in resources.get(cloud, made.subnet)["properties"] and "management" not in made.rules
     assert resources.get(cloud, made.id)["properties"]["publicNetworkAccess"] == "Disabled"
@@ -104,7 +104,7 @@ def test_the_template_alone_can_be_deployed_twice(cloud):
     values = shipped("sample") | {"enableLoginSsh": True, "loginSshPublicKey": "ssh-rsa AAAA"}
     values |= {"tls": "vault", "keyVault": {"useRoles": False}}
     made = Made(cloud, az_deploy(cloud, "infra/amlhpc_simple.json", **values)["workspaceName"])
-    assert len(made.rules) == 7 and len(made.policies) == 3
+    assert len(made.rules) == 7 and len(made.policies) == 4
     made.add_what_others_would()
     add_rule(cloud, group_of(cloud, made.subnet), rule("theirs", 300, "Allow", ports="443"))
     before = state(cloud)

@@ -107,7 +107,8 @@ def test_the_flights_example_runs_with_tls_and_nodes_get_no_other_secret(zone, t
 def test_the_plan_lists_exactly_the_roles_that_are_then_assigned(zone, task, file):
     zone.policies = set()
     made = deploy(task, zone, *parameter_file(**shipped(file), loginUserObjectId=PERSON))
-    holders = {each["identity"]["principalId"]: each["name"] for each in made.computes.values()}
+    holders = {resources.default_principal(compute): compute["name"] for compute in made.computes.values()}
+    holders |= dict.fromkeys(made.serverless_principals, "serverless")
     holders |= {PERSON: PERSON, resources.get(zone, made.id)["identity"]["principalId"]: "workspace"}
     assigned = {(scope, ROLES[role][0], holders[who]) for scope, who, role, _ in resources.assignments(zone)}
     planned = {

@@ -41,6 +41,7 @@ def vault_users(made):
     held = {who for scope, who, _, _ in resources.assignments(made.azure) if scope == made.vault_id}
     held |= {policy["objectId"] for policy in made.policies}
     names = {compute["identity"]["principalId"]: name for name, compute in made.computes.items()}
+    names |= dict.fromkeys(made.serverless_principals, "serverless")
     return {names.get(principal, principal) for principal in held}
 
 
@@ -58,7 +59,7 @@ def test_contributor_and_the_vault_are_granted_only_when_asked_for(cloud, task, 
     made = deploy_by(way, task, cloud, **values)
     assert made.roles("login") == {"reader", "dataScientist", "storageBlobDataContributor"}
     assert made.roles("f4s") == {"acrPull", "storageBlobDataContributor"}
-    assert made.roles(PERSON) == {"dataScientist"}
+    assert made.roles(PERSON) == {"dataScientist", "storageBlobDataContributor"}
     assert vault_users(made) == set()
 
     deploy_by(way, task, cloud, **values, leastPrivilege=False, tls="vault")
@@ -118,11 +119,19 @@ def test_the_plan_names_all_that_is_no_longer_needed_and_its_commands_remove_jus
     preview = task("deploy-workspace", *file, "--what-if").err
     assert writes(cloud) == []
     named = re.findall(r"^  the (\w+) \S+ has .* Run: az ", preview, re.MULTILINE)
-    assert sorted(named) == ["cluster", "cluster", "instance", "instance", "user"]
+    serverless = ["serverless"] if history == "today" else []
+    assert sorted(named) == [
+        "cluster",
+        "cluster",
+        *["identity"] * len(serverless),
+        "instance",
+        "instance",
+        "user",
+    ]
 
     said = deploy(task, cloud, *file).said
     assert "contributor" in made.roles("login")
-    assert vault_users(made) == {"cpu", "gpu", "login", PERSON, "somebody"}
+    assert vault_users(made) == {"cpu", "gpu", "login", PERSON, "somebody", *serverless}
     run_removals(made, said)
     assert made.roles("login") == {"reader", "dataScientist", "storageBlobDataContributor"}
     assert vault_users(made) == {"somebody"}

@@ -64,7 +64,7 @@ def test_sizes_with_no_quota_are_refused_before_any_write_and_one_that_works_is_
     close_old_series(cloud)
     error = task("deploy-workspace", "--name", "team", "--yes", code=1).err
     assert "loginSize: " in error and "the cluster f4s: " in error and "closed to more quota" in error
-    assert error.count("Standard_D4ds_v4 would work") == 2
+    assert "Standard_D2ds_v4 would work" in error and "Standard_D4ds_v4 would work" in error
     cloud.quota["standardDDSv4Family"] = [6, 0]  # The login instance leaves too little for a node.
     assert "the cluster cpu: " in task("deploy-workspace", *SAMPLE, "--yes", code=1).err
     cloud.quota["standardDDSv4Family"] = [24, 0]
@@ -103,8 +103,9 @@ def test_it_deploys_over_the_release_and_keeps_sizes_names_and_the_access_model(
     made = deploy(task, cloud, "--parameters", file)
     assert before.keys() <= state(cloud).keys()
     added = state(cloud).keys() - before.keys()
-    assert len(added) == (2 if file == "sample" else 0)  # The roles that replace Contributor.
-    assert all("/roleassignments/" in key for key in added)
+    # The identity of serverless nodes with its roles, and for sample those that replace Contributor.
+    assert len(added) == (5 if file == "sample" else 4)
+    assert all("/roleassignments/" in key or key.endswith("-serverless") for key in added)
     assert [made.fields(name)["vmSize"] for name in ("cpu", "login")] == [
         "Standard_F16s_v2",
         "Standard_F2s_v2",
@@ -112,7 +113,7 @@ def test_it_deploys_over_the_release_and_keeps_sizes_names_and_the_access_model(
     assert state(cloud)[old.vault_id.lower()] == before[old.vault_id.lower()]
     readers = [each for *_, role, each in resources.assignments(cloud) if role == "keyVaultSecretsUser"]
     if file == "hardened":
-        assert len(readers) == 2 and all("'amldask-'" in each["properties"]["condition"] for each in readers)
+        assert len(readers) == 3 and all("'amldask-'" in each["properties"]["condition"] for each in readers)
     else:
         assert "has an access policy on the secrets" in made.said
     assert_repeats(task, cloud, "--parameters", file)
@@ -152,6 +153,7 @@ def test_a_role_that_somebody_assigned_by_hand_is_not_assigned_again(cloud, task
     deploy(task, cloud, *parameter_file(**shipped("sample"), tls="vault", loginUserObjectId=PERSON.upper()))
     assert [role for _, who, role, _ in resources.assignments(cloud) if who.lower() == PERSON] == [
         "dataScientist",
+        "storageBlobDataContributor",
         "keyVaultSecretsOfficer",
     ]
 
@@ -294,7 +296,7 @@ def test_the_team_s_own_vault_holds_the_keys_and_the_computes_get_nothing_on_the
     made = deploy(task, cloud, *parameter_file(**shipped("sample"), tls="storage"))
     assert "tls: storage" in made.settings
     assert f"--operation Delete --tags amldask-keys-vault={keys}" in made.said
-    assert made.said.count(f"az role assignment delete --ids {keys}/") == 3
+    assert made.said.count(f"az role assignment delete --ids {keys}/") == 4
 
 
 def test_a_value_may_be_a_key_vault_reference(cloud, task):
