@@ -8,6 +8,7 @@ import json
 import os
 import platform
 import secrets
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,15 +17,17 @@ from contextlib import suppress
 from importlib import metadata, util
 from pathlib import Path
 
-from amldask import AmlDaskError, connect
+from amldask import AmlDaskError, connect, shared_path
 from amldask.backends.azure.access import Access, explained
 from amldask.backends.azure.arm import Arm
-from amldask.backends.azure.compute import read_compute, read_instance
+from amldask.backends.azure.compute import read_compute, read_instance, read_serverless
+from amldask.deploy.prerequisites import redundancies
 from amldask.node.probe import STEPS
 from amldask.settings import load_settings
 from amldask.settings.workspace import resolve_workspace
 
 FLIGHTS = Path(__file__).parent.parent / "examples" / "flights.py"
+ONE_FILE = FLIGHTS.with_name("one_file.py")
 #: Seconds for a command, and for a task.
 COMMAND_TIMEOUT, TASK_TIMEOUT = 3000, 120
 
@@ -38,7 +41,6 @@ def amldask(*words):
 
 def look_around(vault):
     """Runs on each worker."""
-    import shutil
     from urllib.parse import urlencode
     from urllib.request import Request, urlopen
 
@@ -59,9 +61,18 @@ def look_around(vault):
         "rank": os.environ.get("AMLDASK_NODE_RANK"),
         "launcher": os.path.getsize(os.environ["AMLDASK_NODE_PRIVATE"]),
         "token": token,
+        "glibc": platform.libc_ver()[1],
         "shared_memory": shutil.disk_usage("/dev/shm").total,
         "scratch": shutil.disk_usage(get_worker().local_directory).free,
     }
+
+
+def write_text(url, text):
+    """Runs on a worker."""
+    import fsspec
+
+    with fsspec.open(url, "w") as file:
+        file.write(text)
 
 
 def end_launcher(dask_worker):
@@ -76,23 +87,34 @@ class Trial:
         settings = load_settings()
         self.access = Access(resolve_workspace(settings), settings.credential)
         self.pool, self.watch, self.flags = pool, watch, flags
-        self.compute = self.job = self.client = None
+        self.compute = self.job = self.client = self.standalone = None
         self.nodes = {}
 
     def before(self):
-        return [self.reads_compute, self.sizes, self.prices, self.quota, self.instance, self.starts]
+        return [
+            self.reads_compute,
+            self.sizes,
+            self.prices,
+            self.quota,
+            self.storage,
+            self.instance,
+            self.starts,
+        ]
 
     def with_nodes(self):
         checks = [
+            self.image,
             self.private_file,
             self.network,
             self.identity,
             self.shared_memory,
             self.scratch,
             self.share,
+            self.shared_place,
             self.logs,
         ]
-        return [*checks, self.errors, self.flights, self.second_node_exits, self.first_node_exits]
+        checks += [self.errors, self.flights, self.second_node_exits, self.first_node_exits]
+        return [*checks, self.one_file, self.cancels_late]
 
     def reads_compute(self):
         """The sign-in works, and a cluster can be read"""
@@ -119,6 +141,13 @@ class Trial:
         """The size's quota is found"""
         found = self.compute.quota_nodes is not None
         return found or None, "" if found else "not with this role, or under another name"
+
+    def storage(self):
+        """The region's redundancies of storage can be read"""
+        arm = Arm(self.access)
+        location = arm.get(self.access.workspace.resource_id)["location"]
+        found = redundancies(arm, self.access.workspace.subscription, location)
+        return bool(found) or None, f"{len(found)} kinds" if found else "not with this role"
 
     def instance(self):
         """This ComputeInstance's address can be read"""
@@ -150,6 +179,10 @@ class Trial:
 
     def worker_on(self, rank):
         return next(worker for worker, node in self.nodes.items() if node["rank"] == rank)
+
+    def image(self):
+        """The image's glibc, which on Ubuntu 24.04 is 2.39"""
+        return None, min(self.seen("glibc"))
 
     def private_file(self):
         """Nodes download the job's private file"""
@@ -186,6 +219,22 @@ class Trial:
         return not folder["problem"], f"tasks can use it for: {folder['access']}" + (
             f"; not seen: {step}" if step else ""
         )
+
+    def shared_place(self):
+        """Where amldask finds the roles for it, a node writes a `shared_path` and this machine reads it"""
+        import fsspec
+
+        name = os.environ["AMLDASK_SESSION"]
+        try:
+            url = shared_path(name)
+        except AmlDaskError as error:
+            print(error, file=sys.stderr)
+            return None, "a role is missing"
+        self.client.submit(write_text, url, name).result(TASK_TIMEOUT)
+        storage, path = fsspec.url_to_fs(url)
+        text = storage.cat(path).decode()
+        storage.rm(path)
+        return text == name, ""
 
     def logs(self):
         """A running node's log can be read"""
@@ -233,6 +282,28 @@ class Trial:
         status = self.status()
         status = self.exit_node("0") if status == "Running" else status
         return status != "Running", status
+
+    def one_file(self):
+        """A script with a header runs on two serverless nodes, and its file comes back"""
+        nodes = read_serverless(self.access, "serverless", None, False)
+        if nodes.blocks_serverless or (nodes.keyless_registry and not nodes.has_identity):
+            return None, "the workspace has no subnet or no identity for them"
+        session = os.environ["AMLDASK_SESSION"] + "-job"
+        limits = ["--budget", "1node-hours", "--timeout", "45m", "--vm-size", self.compute.size]
+        done = amldask("submit", str(ONE_FILE), "--session", session, *limits)
+        self.standalone = done and done["jobs"][0]
+        folder = Path("amldask-results", session)
+        came = (folder / "pi.txt").exists()
+        shutil.rmtree(folder, ignore_errors=True)
+        return came, "as their identity" if nodes.keyless_registry else "as the registry's admin user"
+
+    def cancels_late(self):
+        """Cancelling a job that has completed is no error"""
+        if not self.standalone:
+            return None, "none has"
+        with explained("cancel the job"):
+            self.access.ml.jobs.begin_cancel(self.standalone, polling=False)
+        return True, ""
 
     def tears_down(self):
         """`down` leaves no job"""

@@ -97,9 +97,10 @@ def test_the_trial_is_opt_in_checks_on_the_smallest_nodes_and_names_nothing(azur
         [TRIAL, "--yes", "--nworkers", "1", "--watch", "3"], stdout=subprocess.PIPE, text=True
     )
 
-    (job,) = azure.jobs.values()
+    job, serverless = azure.jobs.values()
+    assert (serverless.cluster, serverless.status) == (None, "Completed")
     assert (done.returncode, job.cluster, job.count, azure.live_jobs()) == (0, "cpu", 2, [])
-    assert done.stdout.count("| yes |") >= 13 and "not reached" not in done.stdout
+    assert done.stdout.count("| yes |") >= 17 and "not reached" not in done.stdout
     private = (SUBSCRIPTION, GROUP, WORKSPACE, job.name, "trial-", "127.0.0.1", "login", *azure.tokens)
     assert [text for text in private if text in done.stdout] == []
 
