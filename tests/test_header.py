@@ -228,8 +228,8 @@ def test_a_script_for_a_later_python_travels_with_its_modules():
 @quick
 def test_an_import_that_the_header_lacks_is_named():
     said = []
-    job_of(script("dependencies = []", "import matplotlib"), said)
-    assert any("Add matplotlib to the dependencies in its header" in line for line in said)
+    job_of(script("dependencies = []", "import pytest"), said)
+    assert any("Add pytest to the dependencies in its header" in line for line in said)
 
 
 @quick

@@ -228,6 +228,8 @@ def test_nodes_that_cannot_use_storage_are_refused_before_anything_is_bought(azu
     azure.run_jobs, azure.identity_datastore = False, True
     azure.computes["cpu"] = cluster("cpu") | {"identity": None}
     write("a.py", "import amldask; amldask.shared_path('x')")
+    assert "could not use the script's shared_path" in task("submit", "a.py", "--no-tls", code=1).stderr
+    write("a.py", "shared_path = 'a word, for which a job would get the mount'")
     for words in (("pool-up",), ("submit", "a.py"), ("submit", "a.py", "--spot")):
         said = task(*words, code=1).stderr
         assert "goes by identity" in said and "Storage Blob Data Contributor" in said and "--no-tls" in said

@@ -102,7 +102,7 @@ def test_shared_path_and_run_name_the_role_that_the_caller_or_the_pool_lacks(idl
     resources.assign(idle, storage.ACCOUNT_ID, "login-identity", BLOB_ROLE)
     with pytest.raises(AmlDaskError, match="shared_path .* cluster cpu .* --assignee cpu-identity"):
         provide_for(script, load_settings())
-    provide_for(write("other.py", "print(1)"), load_settings())
+    provide_for(write("other.py", "import amldask; shared_path = 1"), load_settings())
     resources.assign(idle, storage.ACCOUNT_ID, "cpu-identity", BLOB_ROLE)
     provide_for(script, load_settings())
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from pathlib import Path
 
 from amldask.checks import preflight
 from amldask.session import shared
 from amldask.settings import Settings, resolve_workspace
 from amldask.settings.header import Header, read_header
+from amldask.software import project_files
 from amldask.software.code import bundling
 from amldask.software.image import declared, image, locks
 
@@ -20,16 +20,10 @@ def provide_for(script: Path, settings: Settings) -> Settings:
     workspace = resolve_workspace(settings)
     if workspace is None:
         return settings
-    if _mentions(script, b"shared_path"):
+    bundling.check_script(script)
+    if project_files.uses_shared_path([script, *bundling.imported_files(script).values()]):
         shared.check_roles(workspace, settings.credential, (settings.pool,))
     return _with_packages(header, settings)
-
-
-def _mentions(script: Path, word: bytes) -> bool:
-    with suppress(OSError):
-        paths = [script, *bundling.imported_files(script).values()]
-        return any(word in path.read_bytes() for path in paths if path.suffix == ".py")
-    return False
 
 
 def _with_packages(header: Header, settings: Settings) -> Settings:

@@ -6,7 +6,7 @@ import ast
 import fnmatch
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -171,6 +171,17 @@ def imported(module: Path | bytes) -> set[str]:
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
             names += [str(first.value) for first in node.args[:1] if isinstance(first, ast.Constant)]
     return set(names)
+
+
+def uses_shared_path(paths: Iterable[Path]) -> bool:
+    """Whether a module among these takes it from amldask. A variable of that name does not count."""
+    for path in paths:
+        source = path.read_bytes() if path.suffix == ".py" else b""
+        if b"shared_path" not in source:
+            continue
+        if b"amldask.shared_path(" in source or "amldask.shared_path" in imported(source):
+            return True
+    return False
 
 
 def _rules_in(folder: Path) -> list[IgnoreFile]:

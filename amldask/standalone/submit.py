@@ -35,6 +35,7 @@ from amldask.session.session import SHORT, Session
 from amldask.session.sizing import Sizing
 from amldask.settings import Settings
 from amldask.settings.tags import ceilings_of
+from amldask.software import project_files
 from amldask.software.copy import copying
 from amldask.software.copy.archive import Contents
 from amldask.software.image import image
@@ -184,7 +185,7 @@ class Submission:
                 shared = backend.shared_storage(self.session.owner)
                 return builder.Places(shared=shared, directory=os.getcwd() if self.local else None)
         problem = storage.nodes_problem(backend, compute)  # For which a mount would fail the job.
-        if problem and self.snapshot.mentions("shared_path"):
+        if problem and project_files.uses_shared_path(self.snapshot.files.values()):
             raise AmlDaskError(f"Nodes could not use the script's shared_path. {problem}")
         return builder.Places() if problem else mounted
 
