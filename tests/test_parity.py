@@ -105,7 +105,7 @@ class Disturbances:
 
 
 def kill_and_resume(program, flags, picks):
-    """Runs it under `run`, kills the scheduler at a step once results are kept, and returns the resumed run."""
+    """Runs it under `run`, kills the scheduler at one of its steps, and returns the resumed run."""
     flags = ("--session", "s", "--keep-every", 0.1, *flags)
     running = start_run(program, *flags)
     steps = picks.randint(1, program.read_text().count("step()"))

@@ -106,7 +106,7 @@ def test_data_buys_nodes():
     "limit, bought, word",
     [
         ({"maximum": 2}, 1, "at most 2 nodes"),
-        ({"affordable_seconds": 1400}, 1, "budget"),
+        ({"affordable_seconds": 1500}, 1, "budget"),
         ({"affordable_seconds": 0}, 0, "budget"),
         ({"halted": "the lifetime is over", "minimum": 5}, 0, "lifetime"),
         ({"crashes": CRASH_LIMIT, "minimum": 5}, 0, "crashed"),

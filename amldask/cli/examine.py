@@ -133,7 +133,8 @@ def replay(settings: Settings, key: str, pdb: bool, json: bool) -> None:
             task()
         except Exception as error:
             failure = error
-            say("".join(traceback.format_exception(error)).rstrip())
+            frames = error.__traceback__ and error.__traceback__.tb_next  # Without this function's.
+            say("".join(traceback.format_exception(type(error), error, frames)).rstrip())
             if pdb:
                 post_mortem(error.__traceback__)
     if failure:

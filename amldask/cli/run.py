@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
+from itertools import pairwise
 from pathlib import Path
 from typing import NoReturn
 
-from amldask.cli.command import Failure, Flag, command, fail, script_arguments, timeout_seconds
+from amldask.cli.command import REPEATING, Failure, Flag, command, fail, script_arguments, timeout_seconds
 from amldask.cli.output import print_json, progress_line, say, show
 from amldask.cli.up import POOL_KEYS, TIMEOUT
 from amldask.errors import AmlDaskError
 from amldask.settings import Settings
+from amldask.settings.layers import flag
 
 
 @command(
@@ -28,6 +30,7 @@ from amldask.settings import Settings
         "json": Flag("Print the result as one JSON object, and the script's output to stderr.", switch=True),
     },
     positional="script",
+    header_of="script",
     linux=True,
 )
 def run(settings: Settings, script: str, timeout: str | None, resume: bool, detach: bool, json: bool) -> None:
@@ -37,9 +40,11 @@ def run(settings: Settings, script: str, timeout: str | None, resume: bool, deta
     from amldask.session import wait
     from amldask.session.lookup import Lookup
     from amldask.session.scale import Scaling
+    from amldask.session.script_needs import provide_for
 
     if resume and not script:
         _start_as_before(settings.session)
+    settings = provide_for(Path(script), settings)
     lookup = Lookup(settings.model_copy(update={"session": settings.session or new_session_name()}))
     scaling = Scaling(settings, say)
     seconds = timeout_seconds(timeout, wait.TIMEOUT)
@@ -84,6 +89,17 @@ def _words() -> list[str]:
     return words[words.index("run") + 1 :] if "run" in words else []
 
 
+def _without(words: list[str], newer: list[str]) -> list[str]:
+    """Leaves out the flags that `newer` has too, since Invoke takes only --env and --pip twice."""
+    replaced = {word.partition("=")[0] for word in newer if word.startswith("--")} - set(map(flag, REPEATING))
+    switches = {flag(argument.name) for argument in run.get_arguments() if argument.kind is bool}
+    return [
+        word
+        for before, word in pairwise(["", *words])
+        if word.partition("=")[0] not in replaced and before not in replaced - switches
+    ]
+
+
 def _start_as_before(session: str | None) -> NoReturn:
     """Becomes the failed run's command, in its folder, with this one's flags on top."""
     from amldask.session.resume import failed_run
@@ -99,7 +115,7 @@ def _start_as_before(session: str | None) -> NoReturn:
             f"The run was in {start.folder}, which cannot be entered: {error.strerror}."
         ) from None
     arguments = script_arguments() if "--" in sys.argv else start.arguments
-    words = ["run", *(start.words or [start.script]), *_words(), "--", *arguments]
+    words = ["run", *_without(start.words, _words()), *_words(), "--", *arguments]
     os.execv(
         sys.executable,
         [sys.executable, "-c", f"{SAFE_PATH}from amldask.cli.main import main; main()", *words],

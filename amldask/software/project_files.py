@@ -6,7 +6,7 @@ import ast
 import fnmatch
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,6 +55,7 @@ NEVER_NAME = re.compile("|".join(map(fnmatch.translate, NEVER)))
 CREDENTIAL_NAME = re.compile(
     "|".join(map(fnmatch.translate, (*CREDENTIALS, *KEY_FILES, *SECRET_FILES))), re.I
 )
+IMPORT_LINE = re.compile(r"(?m)^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+import\b|import[ \t]+([\w., \t]+))")
 
 
 class IgnoreFile(NamedTuple):
@@ -154,8 +155,12 @@ def holds_credentials(path: Path) -> bool:
 def imported(module: Path | bytes) -> set[str]:
     """The dotted names that a module imports. Relative ones start with a dot."""
     try:
-        tree = ast.parse(module if isinstance(module, bytes) else module.read_bytes())
-    except (SyntaxError, ValueError, OSError):
+        source = module if isinstance(module, bytes) else module.read_bytes()
+        tree = ast.parse(source)
+    except SyntaxError:  # It may be written for a later Python, which a script's header gives the nodes.
+        lines = IMPORT_LINE.findall(source.decode(errors="replace"))
+        return {name.split()[0] for line in lines for name in "".join(line).split(",") if name.strip()}
+    except (ValueError, OSError):
         return set()  # Python says so better, if the file is ever imported.
     names = []
     for node in ast.walk(tree):
@@ -166,6 +171,17 @@ def imported(module: Path | bytes) -> set[str]:
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
             names += [str(first.value) for first in node.args[:1] if isinstance(first, ast.Constant)]
     return set(names)
+
+
+def uses_shared_path(paths: Iterable[Path]) -> bool:
+    """Whether a module among these takes it from amldask. A variable of that name does not count."""
+    for path in paths:
+        source = path.read_bytes() if path.suffix == ".py" else b""
+        if b"shared_path" not in source:
+            continue
+        if b"amldask.shared_path(" in source or "amldask.shared_path" in imported(source):
+            return True
+    return False
 
 
 def _rules_in(folder: Path) -> list[IgnoreFile]:
