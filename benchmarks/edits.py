@@ -84,7 +84,9 @@ def reload():
                 assert sum(client.gather(client.map(len, futures))) == nbytes and len(azure.jobs) == 1
                 client.cancel(futures)
                 until(
-                    lambda: not client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.keeper.nbytes)
+                    lambda: (
+                        not client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.keeper.disk.nbytes)
+                    )
                 )
     ratio = median(reloading) / median(gathering)
     figure = f"{spread(reloading)} against {spread(gathering)}, {ratio:.2f}x"

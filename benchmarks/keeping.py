@@ -89,7 +89,7 @@ def filled(client, nbytes):
 def keep_all(client):
     async def keep(dask_scheduler):
         await dask_scheduler.keeper.keep(dask_scheduler.tasks.values)
-        return dask_scheduler.keeper.nbytes
+        return dask_scheduler.keeper.disk.nbytes
 
     return client.run_on_scheduler(keep)
 

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import cloudpickle
 import dask
+import dask.array as da
 import pytest
 from distributed import Client, Nanny, Scheduler, SchedulerPlugin, Worker, WorkerPlugin, get_worker, wait
 from distributed.comm import connect
@@ -21,6 +22,7 @@ from distributed.comm.tcp import TLSListener
 from distributed.deploy import Cluster
 from distributed.scheduler import WorkerStatusPlugin
 from distributed.shuffle._core import SchedulerShuffleState, ShuffleRunSpec
+from distributed.shuffle._rechunk import ArrayRechunkSpec
 from tornado.httpclient import AsyncHTTPClient
 
 from amldask import AMLCluster, client_internals
@@ -54,6 +56,7 @@ def test_an_overridden_method_takes_what_dask_passes(name):
 
 def test_the_overridden_methods_are_all_still_dasks():
     own = {"end_jobs", "drop_workers", "start_early_workers", "joined", "check_graph", "refusal"}
+    own |= {"holder_of_kept", "before_failure"}
     assert {n for n in vars(SessionScheduler) if n[0] != "_" and not hasattr(Scheduler, n)} == own
 
 
@@ -61,7 +64,7 @@ def test_the_overridden_methods_are_all_still_dasks():
     ("ours", "dasks", "own"),
     [
         (SessionScheduler, Scheduler, {"_is_early"}),
-        (HookedScheduler, Scheduler, set()),
+        (HookedScheduler, Scheduler, {"_released_to_waiting"}),
         (RawListener, TLSListener, set()),
         (
             SessionClient,
@@ -342,14 +345,60 @@ async def test_close_http_server_and_register_with(scheduler):
 
 
 @on_a_worker
-async def test_running_tasks_and_is_executing(scheduler, worker, client):
-    def look():
-        return on_nodes.running_tasks(get_worker())[threading.get_ident()], on_nodes.is_executing(
-            get_worker()
-        )
+async def test_running_tasks_and_a_tasks_metadata_and_times(scheduler, worker, client):
+    told = {}
 
-    assert await client.submit(look, key="look") == ("look", True)
-    assert not on_nodes.running_tasks(worker) and not on_nodes.is_executing(worker)
+    class Listening(SchedulerPlugin):
+        def transition(self, key, start, finish, *args, **details):
+            told.update(details if finish == "memory" else {})
+
+    def look():
+        on_nodes.set_task_metadata(get_worker(), "ours", {"a": 1})
+        time.sleep(0.01)
+        return on_nodes.running_tasks(get_worker())[threading.get_ident()]
+
+    scheduler.add_plugin(Listening())
+    assert await client.submit(look, key="look") == "look" and not on_nodes.running_tasks(worker)
+    assert told["metadata"] == {"ours": {"a": 1}}
+    assert 0.01 <= dask_internals.seconds_taken(told) <= time.time() - dask_internals.started_at(told) + 1
+
+
+@on_a_worker
+async def test_a_shuffles_own_tasks_and_folders(scheduler, worker, client):
+    rows = client.persist(da.ones((4, 4), chunks=(2, 4)).rechunk((4, 2), method="p2p"))
+    await wait(rows)
+    stands = {task.prefix.name: dask_internals.stands_for_its_task(task) for task in scheduler.tasks.values()}
+    assert sorted(name for name, does in stands.items() if not does) == [
+        "rechunk-transfer",
+        "shuffle-barrier",
+    ]
+    assert str(worker.data.slow.d.directory).startswith(on_nodes.own_folders(worker))
+    assert 'f"shuffle-{' in inspect.getsource(ArrayRechunkSpec.create_run_on_worker)
+
+
+@on_a_worker
+async def test_a_result_is_added_published_and_read_as_it_was_fetched(scheduler, worker, client):
+    future = client.submit(abs, -1, key="one")
+    await future
+    (value,) = (await dask_internals.fetch(scheduler, worker.address, ["one"])).values()
+    assert client_internals.deserialise(value.header, value.frames) == 1
+    dask_internals.add_result(scheduler, "added", scheduler.workers[worker.address], 8)
+    scheduler.client_desires_keys(["added"], "holder")
+    dask_internals.publish(scheduler, "name", value, ("added",))
+    dask_internals.drop_client(scheduler, "holder")
+    assert await client.get_dataset("name") == 1 and dask_internals.published(scheduler).keys() == {"name"}
+    await client.unpublish_dataset("name")
+    assert scheduler.tasks.keys() == {"one"}
+
+
+@on_a_worker
+async def test_read_graph(scheduler, worker, client):
+    graphs = []
+    scheduler.stream_handlers["update-graph"] = lambda **sent: graphs.append(dask_internals.read_graph(sent))
+    future = client.submit(abs, -1)
+    while not graphs:
+        await asyncio.sleep(0.01)
+    assert graphs[0][future.key]({}) == 1
 
 
 @on_a_worker

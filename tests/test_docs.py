@@ -13,7 +13,7 @@ import pytest
 from amldask.cli.tasks import namespace
 from tests.support import BIN, ROOT, write
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def steps(text, programs):

@@ -5,7 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from amldask.node.failures import OF_ONE_CAUSE, FailureList
+from amldask.node.failure_list import OF_ONE_CAUSE, FailureList
 from amldask.store import failures
 from tests.support import BIN, write
 

@@ -16,7 +16,7 @@ from amldask.accounts.report import events, spend
 from amldask.backends.base import Compute
 from amldask.model.account import closing_line
 from amldask.model.job import Job, Price
-from amldask.store.task_times import Step
+from amldask.store.task_times import TracedTask
 from amldask.store.timeline import Load, Stretch
 from tests.browser import RENDERED, chromium
 from tests.support import session_status, until, warnings_sent, write
@@ -130,7 +130,7 @@ def test_advice_is_only_what_the_figures_support(working, idle, words):
 def chains(width, length=10, seconds=10.0):
     """The trace of so many chains of tasks, side by side."""
     places = range(width * length)
-    return [Step("cpu", place, seconds, [place - width] * (place >= width), 1) for place in places]
+    return [TracedTask("cpu", place, seconds, [place - width] * (place >= width), 1) for place in places]
 
 
 OWN = Compute("cpu", "small", cores=2, memory=8 * 2**30, price=Price(1.0, "USD"))

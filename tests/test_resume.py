@@ -138,14 +138,15 @@ print(*client.gather(saved), flush=True)
 """
 
 
-def test_after_a_killed_scheduler_only_tasks_whose_files_are_gone_run_again(azure, task):
+def test_after_a_killed_scheduler_only_tasks_whose_files_are_gone_run_again(azure, cli, task):
     killing = "os.kill(client.run_on_scheduler(os.getpid), 9); os._exit(3)"
     job = script(IN_STORAGE, "saved", "client.submit(np.load, held[2]).result().sum()", killing)
     failed = task("run", job, "--session", "s", "--keep-every", 0.1, *SMALL, code=3)
     assert "--resume --session s" in failed.stderr.splitlines()[-1] and not azure.live_jobs()
     write("go", "")
 
-    done = task("run", job, "--session", "s", "--resume", *SMALL)
+    # A forked scheduler would not trust the stand-in's certificate.
+    done = cli("run", job, "--session", "s", "--resume", *SMALL)
 
     before, after = failed.stdout.split(), done.stdout.split()
     assert (after[0] == before[0], after[1] == before[1], after[2:]) == (True, False, ["answer", "2.0"])

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from amldask import AmlDaskError, DaskManager
+from amldask import AmlDaskError, DaskManager, connect
 from amldask.manager import checkpoint, identity
 from amldask.model.spec import SPEC_FORMAT, load_spec
-from amldask.store import files, record, timeline, usage
+from amldask.store import checked, files, kept, record, runs, task_times, timeline, usage
 from tests.standin.server import GROUP, SUBSCRIPTION, WORKSPACE
 from tests.support import ROOT, exported, private_file, session_status, write
 
@@ -215,3 +215,17 @@ def test_a_checkpoint_of_format_2_resumes():
         with pytest.raises(AmlDaskError, match="made with Python 3.11"):
             DaskManager().map(partial(pow, exp=2), [3], checkpoint=path)
     assert path.read_bytes() == CHECKPOINT_2
+
+
+def test_a_session_with_kept_files_of_format_1_opens(task):
+    """It has a dataset, a failed run that can be resumed, and that run's error and times."""
+    shutil.copytree(ROOT / "tests/samples/session-with-kept-files-1", files.session_folder("s"))
+    runs.touch("s")
+    assert [about["key"] for _, _, about in kept.resumable("s")] == ["squared"]
+    assert runs.read("s").arguments == ["one"] and checked.read_about(runs.notes_path("s", 0))["notes"]
+    assert task_times.read_times("s").kinds["squared"].tasks == 1 and len(task_times.read_trace("s")) == 2
+    assert "ZeroDivisionError" in task("replay", "broken", "--session", "s", code=1).stderr
+
+    task("scheduler-up", "--session", "s")
+    with connect() as client:
+        assert client.get_dataset("numbers").result() == [0, 1, 2]

@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from amldask.backends.base import Compute
-from amldask.store.task_times import Step
+from amldask.store.task_times import TracedTask
 from amldask.store.timeline import Stretch
 
 #: Shares of a worker's memory limit: at which Dask starts to spill to disk, and at which it pauses.
@@ -44,13 +44,13 @@ class Choice(NamedTuple):
     extra_seconds: float
 
 
-def seconds_on(trace: Sequence[Step], threads: Mapping[str, int]) -> float:
+def seconds_on(trace: Sequence[TracedTask], threads: Mapping[str, int]) -> float:
     """How long the tasks would take with so many threads in each pool, started in the same order."""
     bursts = groupby(enumerate(trace), key=lambda pair: pair[1].burst)
     return sum(_burst_seconds(dict(steps), threads) for _, steps in bursts)
 
 
-def _burst_seconds(steps: dict[int, Step], threads: Mapping[str, int]) -> float:
+def _burst_seconds(steps: dict[int, TracedTask], threads: Mapping[str, int]) -> float:
     followers: dict[int, list[int]] = {place: [] for place in steps}
     lacking = dict.fromkeys(steps, 0)
     for place, step in steps.items():
@@ -84,7 +84,7 @@ def cheapest(
     own: Compute,
     others: Collection[Compute],
     usages: Mapping[str, Usage],
-    trace: Sequence[Step],
+    trace: Sequence[TracedTask],
     scale: float,
     billed_seconds: float,
 ) -> Choice | None:

@@ -5,20 +5,20 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, field
 
-from amldask.accounts import failures
+from amldask.accounts import causes
 from amldask.backends.azure.backend import AzureBackend
 from amldask.backends.azure.clusters import read_clusters
 from amldask.backends.base import Compute
 from amldask.errors import AmlDaskError
 from amldask.model.job import Job
 from amldask.model.words import Say
-from amldask.node.failures import FailedTask
+from amldask.node.failure_list import FailedTask
 from amldask.session.lookup import Lookup
 from amldask.session.session import SHORT
 from amldask.settings.values import Budget
 from amldask.store import task_times, timeline
 from amldask.store.record import Record
-from amldask.store.task_times import Step, Times
+from amldask.store.task_times import Times, TracedTask
 from amldask.store.timeline import Stretch
 
 #: Seconds for reading the workspace's clusters.
@@ -33,7 +33,7 @@ class Measured:
     workspace: str | None = None
     budget: Budget | None = None
     times: Times = field(default_factory=Times)
-    trace: list[Step] = field(default_factory=list)
+    trace: list[TracedTask] = field(default_factory=list)
     errors: list[FailedTask] = field(default_factory=list)
     #: The workspace's clusters, as they are now.
     computes: list[Compute] = field(default_factory=list)
@@ -53,7 +53,7 @@ class Measured:
             budget=session.limits.budget or last_budget,
             times=task_times.read_times(stored.session),
             trace=task_times.read_trace(stored.session),
-            errors=failures.of_session(stored.session, stored),
+            errors=causes.of_session(stored.session, stored),
         )
         if measured.trace and isinstance(session.backend, AzureBackend):
             lookup.limit(time.monotonic() + CLUSTER_TIME)

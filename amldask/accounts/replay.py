@@ -15,7 +15,7 @@ from amldask import client_internals
 from amldask.errors import AmlDaskError
 from amldask.model.words import size
 from amldask.node import shared
-from amldask.node.failures import FailedTask
+from amldask.node.failure_list import FailedTask
 from amldask.node.imports import add_folders
 from amldask.store import checked, failures
 

@@ -16,7 +16,7 @@ from bokeh.plotting import figure
 from bokeh.resources import Resources
 from jinja2 import Environment
 
-from amldask.accounts import failures
+from amldask.accounts import causes
 from amldask.accounts.advice import advise
 from amldask.accounts.forecast import PAUSE
 from amldask.accounts.measured import Measured
@@ -219,10 +219,10 @@ def page(measured: Measured, now: float) -> str:
             ],
             errors=[
                 (
-                    failures.how_many(group),
+                    causes.how_many(group),
                     *(printable(group[0][name]) for name in ("error", "key", "traceback")),
                 )  # type: ignore[literal-required]
-                for group in failures.by_cause(measured.errors)
+                for group in causes.by_cause(measured.errors)
             ],
             bokeh=Resources(mode="inline", components=["bokeh"], log_level="warn").render_js(),
             script=script,

@@ -61,7 +61,7 @@ def report(settings: Settings, output: str | None, json: bool) -> None:
 @command(settings=("session", "owner"), flags={"json": JSON})
 def errors(settings: Settings, json: bool) -> None:
     """List the failed tasks of a live or ended session, grouped by cause."""
-    from amldask.accounts import failures
+    from amldask.accounts import causes
     from amldask.session.lookup import Lookup
     from amldask.store import record
     from amldask.store.failures import list_path
@@ -73,7 +73,7 @@ def errors(settings: Settings, json: bool) -> None:
     fix = "Run `errors` where the scheduler ran, or for a submitted job first run `amldask download`."
     stored = None if is_downloaded else _record(lookup, fix)
     session = stored.session if stored else str(settings.session)
-    entries = failures.of_session(session, stored)
+    entries = causes.of_session(session, stored)
     is_job = stored and stored.workspace and any(job.script for job in record.all_jobs(stored).values())
     if is_job and not list_path(session).exists():
         raise AmlDaskError(
@@ -88,7 +88,7 @@ def errors(settings: Settings, json: bool) -> None:
         return print_json(
             stored.workspace if stored else lookup.workspace, {"session": session, "errors": listed}
         )
-    for line in failures.lines(entries):
+    for line in causes.lines(entries):
         show(line)
     if not entries:
         show(f"No task of session {session} has failed.")
@@ -114,12 +114,12 @@ def replay(settings: Settings, key: str, pdb: bool, json: bool) -> None:
     """Run a failed task again in this process, on its stored inputs. It exits 1 if the task fails."""
     from pdb import post_mortem
 
-    from amldask.accounts import failures
+    from amldask.accounts import causes
     from amldask.accounts.replay import load
     from amldask.session.lookup import Lookup
 
     stored = _record(Lookup(settings, creating=False), "Run `replay` where the scheduler ran.")
-    entries = failures.find(failures.of_session(stored.session, stored), key)
+    entries = causes.find(causes.of_session(stored.session, stored), key)
     if not entries:
         raise AmlDaskError(
             f"No task {key!r} has failed in session {stored.session}. `amldask errors --session "

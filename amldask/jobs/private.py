@@ -55,7 +55,16 @@ LAUNCHER_MODULES = (
     "worker",
     "launcher",
 )
-STANDALONE_MODULES = ("repeat", "failures", "script", "results", "job_rules", "child", "host", "standalone")
+STANDALONE_MODULES = (
+    "repeat",
+    "failure_list",
+    "script",
+    "results",
+    "job_rules",
+    "child",
+    "host",
+    "standalone",
+)
 #: The keys of a node's spec that differ among the jobs of one pool. None is a value of the user's.
 PER_JOB = ("nodes", "deadline", "lifetime", "identities", "results_output", "results_problem")
 PER_JOB_OF_PROJECT = ("mount", "problem")

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from . import dask_internals, failures, imports
+from . import dask_internals, failure_list, imports
 from .child import tell
 from .messages import ERRORS, REPORT, JoinRequest, Spec, WatchReply
 from .prepare import Stop, log
@@ -50,7 +50,9 @@ class Host:
         dask_internals.ignore_shutdown(self.scheduler)  # The job ends with the script, not before.
         #: Lines of JSON.
         self.failed: list[str] = []
-        self.scheduler.add_plugin(failures.plugin(self.scheduler, failures.FailureList(self.failed.append)))
+        self.scheduler.add_plugin(
+            failure_list.plugin(self.scheduler, failure_list.FailureList(self.failed.append))
+        )
         if spec["repeat_run"]:
             Remembered(self.scheduler)
         imports.name_missing_modules(sys.modules["distributed.scheduler"], "on the first node")

@@ -16,7 +16,7 @@ from distributed.protocol import Serialized
 from distributed.scheduler import TaskState, WorkerState
 
 from amldask.model.words import size
-from amldask.node.failures import FailureList
+from amldask.node.failure_list import FailureList
 from amldask.node.messages import FOLDER_ANNOTATION
 from amldask.scheduler import dask_internals
 from amldask.scheduler.base import BaseScheduler

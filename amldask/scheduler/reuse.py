@@ -6,8 +6,10 @@ what a task wrote. Such a task runs again, with all that comes after it.
 
 from __future__ import annotations
 
+import logging
 import os
 import stat
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
@@ -18,9 +20,13 @@ from dask.utils import typename
 from distributed.scheduler import TaskState
 
 from amldask.concurrency import in_parallel
+from amldask.errors import printable
 from amldask.model.graphs import computes, is_chosen
 from amldask.node.messages import WRITES, Writes
 
+log = logging.getLogger("amldask")
+#: Seconds for looking at the files that tasks wrote.
+LOOKING_TIME = 600.0
 #: What is stored of a task that is more than its key: its key, the token of its definition if the user chose
 #: that key, and what it wrote.
 Note = tuple[Any, str | None, Writes]
@@ -47,10 +53,10 @@ class Stamp(NamedTuple):
 
 
 def stamp(place: str) -> Stamp | None:
-    """Of a path or URL. None if nothing is there, or that cannot be found out."""
-    with suppress(Exception):
+    """Of a path or URL. None if nothing is there."""
+    with suppress(FileNotFoundError, NotADirectoryError):
         if "://" in place:
-            from fsspec.core import url_to_fs
+            from fsspec.core import url_to_fs  # Only now, since it reads its settings as it loads.
 
             system, path = url_to_fs(place)
             about = system.info(path)
@@ -62,9 +68,20 @@ def stamp(place: str) -> Stamp | None:
     return None
 
 
-def stamps(places: Iterable[str]) -> dict[str, Any]:
-    places = list(places)
-    return dict(zip(places, in_parallel(stamp, places), strict=True))
+def stamps(places: Iterable[str]) -> dict[str, Stamp | None]:
+    """Leaves out those that cannot be looked at, and those that there is no time for."""
+    found = {}
+    deadline = time.monotonic() + LOOKING_TIME
+
+    def look(place: str) -> None:
+        try:
+            if time.monotonic() < deadline:
+                found[place] = stamp(place)
+        except Exception as error:
+            log.warning("The task that wrote %s runs again: %s", place, printable(repr(error)))
+
+    in_parallel(look, places)
+    return found
 
 
 class Reuse:
@@ -115,6 +132,8 @@ class Reuse:
             if writes.get("on_node") or writes.get("unknown"):
                 return False
             for place, size, appended in writes.get("files", ()):
+                if place not in self._before or place not in now:
+                    return False
                 if not _is_intact(size, appended, self._before[place], now[place]):
                     return False
         return True

@@ -15,7 +15,7 @@ from amldask.scheduler import dask_internals
 from amldask.scheduler.base import BaseScheduler
 from amldask.scheduler.demand import UNFINISHED
 from amldask.store import task_times
-from amldask.store.task_times import History, Kind, SlowTask, Step
+from amldask.store.task_times import History, KindOfTask, SlowTask, TracedTask
 
 SLOWEST = 10
 #: The trace ends at so many tasks, or inputs of tasks.
@@ -41,7 +41,7 @@ class TaskTimes(SchedulerPlugin):
         self._burst = trace[-1].burst if trace else 0
         #: Where each task that Dask knows stands in the trace.
         self._places: dict[Any, int] = {}
-        self._unwritten: list[Step] = []
+        self._unwritten: list[TracedTask] = []
         self._has_news = False
         self._unfinished = 0
         self._pauses: list[float | None] = []
@@ -92,7 +92,7 @@ class TaskTimes(SchedulerPlugin):
         seconds = dask_internals.seconds_taken(details)
         kinds = self._times.kinds
         name = task.prefix.name if task.prefix.name in kinds or len(kinds) < task_times.KINDS else OTHERS
-        kind = vars(kinds.get(name) or kinds.setdefault(name, Kind()))
+        kind = vars(kinds.get(name) or kinds.setdefault(name, KindOfTask()))
         kind["tasks"] += 1
         kind["computing"] += seconds
         kind["moving"] += dask_internals.seconds_taken(details, ("transfer", "disk-read"))
@@ -106,7 +106,7 @@ class TaskTimes(SchedulerPlugin):
             inputs = [self._places[source.key] for source in task.dependencies if source.key in self._places]
             pool = node.job.pool.lower() if node else ""
             start = round(dask_internals.started_at(details), 4)
-            self._unwritten.append(Step(pool, start, round(seconds, 5), inputs, self._burst))
+            self._unwritten.append(TracedTask(pool, start, round(seconds, 5), inputs, self._burst))
             self._places[key] = self._traced
             self._traced += 1
             self._inputs += len(inputs)

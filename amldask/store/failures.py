@@ -7,7 +7,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from amldask.node.failures import FailedTask
+from amldask.node.failure_list import FailedTask
 from amldask.store.files import session_folder
 
 #: Of stored tasks: how many there are, and the bytes of one's inputs and of all.

@@ -17,7 +17,7 @@ KINDS = 1000
 PAUSES = 100
 
 
-class Kind(Document):
+class KindOfTask(Document):
     tasks: int = 0
     #: Seconds of computing, and of fetching and reading inputs.
     computing: float = 0
@@ -34,11 +34,11 @@ class Times(Document):
     """Of one session."""
 
     #: By Dask's prefix.
-    kinds: dict[str, Kind] = {}
+    kinds: dict[str, KindOfTask] = {}
     slowest: list[SlowTask] = []
 
 
-class Step(NamedTuple):
+class TracedTask(NamedTuple):
     """One task of a session's trace, which has them in the order in which they ended."""
 
     pool: str
@@ -71,7 +71,7 @@ def _history_path(project: str) -> Path:
     return files.home() / "projects" / f"{hashlib.sha256(os.fsencode(project)).hexdigest()[:32]}.json"
 
 
-def write(session: str, times: str, steps: list[Step], first: int) -> None:
+def write(session: str, times: str, steps: list[TracedTask], first: int) -> None:
     """`times` is a `Times` as JSON, and `first` the place of the first step. A full disk leaves a gap."""
     with suppress(OSError):
         files.write_atomically(_times_path(session), times)
@@ -84,15 +84,15 @@ def read_times(session: str) -> Times:
     return Times()
 
 
-def read_trace(session: str) -> list[Step]:
+def read_trace(session: str) -> list[TracedTask]:
     """Up to its first gap."""
-    steps: list[Step] = []
+    steps: list[TracedTask] = []
     with suppress(OSError, ValueError, TypeError), open(_trace_path(session), "rb") as file:
         for line in filter(bytes.strip, file):
             first, more = json.loads(line)
             if first != len(steps):
                 break
-            steps += [Step(*step) for step in more]
+            steps += [TracedTask(*step) for step in more]
     return steps
 
 

@@ -13,6 +13,8 @@ OF_ONE_CAUSE = 100
 IN_ALL = 2000
 ERROR_LENGTH = 2000
 TRACEBACK_LENGTH = 8000
+#: The frames above the task's own function, which are amldask's and Dask's.
+CALLERS = re.compile(r'\A(  File "(<amldask_node|.*/dask/_task_spec\.py).*\n(    .*\n)*)+')
 
 
 class FailedTask(TypedDict, total=False):
@@ -44,6 +46,7 @@ class FailureList:
 
     def add(self, key: Any, error: str, traceback: str, worker: str, inputs: str = "") -> bool:
         """Returns whether it is listed."""
+        traceback = CALLERS.sub("", traceback)
         cause = cause_of(error, traceback)
         total = sum(self._listed.values())
         if self._listed[cause] >= OF_ONE_CAUSE or total >= IN_ALL:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from amldask.errors import AmlDaskError
 from amldask.model.words import count, some
-from amldask.node.failures import FailedTask
+from amldask.node.failure_list import FailedTask
 from amldask.node.messages import ERRORS, OUTPUTS
 from amldask.store import failures, record
 from amldask.store.record import Record
