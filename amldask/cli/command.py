@@ -16,9 +16,10 @@ from itertools import dropwhile, pairwise, takewhile
 from pathlib import Path
 from typing import Any, NoReturn, get_args
 
-from invoke import Collection, Context, Exit, Program, Task
+from invoke import Context, Exit, Task
 
 from amldask.cli.output import print_json
+from amldask.cli.task_help import help_text
 from amldask.errors import AmlDaskError, require_linux
 from amldask.settings import Settings, Workspace, load_settings, resolve_workspace, values
 from amldask.settings.layers import config_file, flag, read_settings
@@ -130,7 +131,8 @@ def command(
     def declare(function: Callable[..., int | None]) -> Command:
         def body(context: Context, **given: Any) -> None:
             if positional and given[positional] in ("--help", "-h"):
-                _print_help(task)
+                print(help_text(task))  # Invoke hands `run --help` to the task as its script.
+                raise Exit(code=0)
             spare_the_collector()
             logging.getLogger("urllib3").setLevel(logging.INFO)  # Under `invoke --debug` it logs signed URLs.
             chosen = {key: given[key] for key in keys if given[key] not in (None, False, [])}
@@ -198,11 +200,6 @@ def spare_the_collector() -> None:
     """The SDKs make a million objects as they load. Walking them as they do, and at exit, costs a second."""
     gc.set_threshold(500_000)
     atexit.register(gc.freeze)
-
-
-def _print_help(task: Command) -> None:
-    """Invoke hands `run --help` to the task as its script."""
-    Program(namespace=Collection(task)).run([sys.argv[0], "--help", task.name])
 
 
 def script_arguments() -> list[str]:

@@ -9,6 +9,7 @@ from invoke import Argument, Collection, ParseError, Program
 
 from amldask.cli.command import Failure, fail
 from amldask.cli.output import log_to_terminal
+from amldask.cli.task_help import help_text
 from amldask.cli.tasks import namespace
 from amldask.errors import suggestion
 from amldask.settings.layers import flag
@@ -54,6 +55,9 @@ class Amldask(Program):
             fail(Failure(f"{problem}{extra} {hint}"), "--json" in self.core.unparsed)
         self.collection = namespace
         self._take_debug()
+
+    def print_task_help(self, name: str) -> None:
+        print(help_text(namespace[name]))
 
     def print_version(self) -> None:
         from importlib.metadata import version
