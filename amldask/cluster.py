@@ -293,10 +293,12 @@ class AMLCluster(Cluster):
 
     @property
     def dashboard_link(self) -> str:
+        """Dask's dashboard. On a ComputeInstance the link goes through the instance's own proxy."""
         session = self._handle.session() if self._handle.is_open else None
         return status.links(session)["dashboard"] or str(super().dashboard_link)
 
     def close(self, timeout: float | None = None) -> Any:
+        """Ends what this object created, or after `from_name` the whole session, and says what it cost."""
         return self._finish(everything=self._attached, timeout=timeout)
 
     def __exit__(self, *error: Any) -> None:

@@ -1,6 +1,6 @@
 """`python -m benchmarks.manager`: DaskManager against a bare `client.map`, and with items that hang.
 
-Prints the table in docs/manager.md. Exits 1 if a result is wrong or missing.
+Prints the table in docs/performance.md. Exits 1 if a result is wrong or missing.
 """
 
 from __future__ import annotations

@@ -87,6 +87,7 @@ def test_items_are_known_by_value_and_only_failures_run_again(caplog):
 
     assert results == ["1.0", "3", "1", "1", "1", None, "True", None]
     assert func.calls == [1.0, 3, 1, True, 4] and "Item 7 (4) raised" in caplog.text
+    assert "Reusing 3 of 8 results from the checkpoint" in caplog.text
     ((index, (reason, traceback, worker)),) = manager.failures.items()
     assert (index, reason, worker) == (7, "it raised ValueError: no 4", None) and "__call__" in traceback
     assert manager.map(abs, [1]) and manager.failures == {}

@@ -372,7 +372,7 @@ async def test_a_shuffles_own_tasks_and_folders(scheduler, worker, client):
         "rechunk-transfer",
         "shuffle-barrier",
     ]
-    assert str(worker.data.slow.d.directory).startswith(on_nodes.own_folders(worker))
+    assert str(worker.data.slow.data.d.directory).startswith(on_nodes.own_folders(worker))
     assert 'f"shuffle-{' in inspect.getsource(ArrayRechunkSpec.create_run_on_worker)
 
 

@@ -213,7 +213,7 @@ def test_data_path_reaches_an_output_and_an_asset_from_the_caller_and_from_nodes
 
     done = task("run", write("script.py", BY_DATA_PATH), "--nworkers", 1)
 
-    assert done.stdout.split() == ["398.1", "398.1"]
+    assert done.stdout.split() == ["398.1", "398.1"] and "Loop is not running" not in done.stderr
     by_node = [put.path for put in azure.seen("PUT", "/out/t.zarr/") if azure.caller(put) == "cpu-identity"]
     assert len(by_node) == 2 and not os.path.exists("/results")
 

@@ -7,6 +7,7 @@ import signal
 
 import pytest
 
+from amldask import AmlDaskError, connect
 from tests.support import kill, own_processes, scheduler_process, until
 
 
@@ -51,6 +52,8 @@ def test_it_needs_no_local_state_and_touches_no_other_session(azure, task, monke
     assert own_processes() == []
     refused = task("down", "--session", "theirs", code=1).stderr
     assert "belongs to colleague" in refused and getpass.getuser() in refused
+    with pytest.raises(AmlDaskError, match="session theirs belongs to colleague"):
+        connect("theirs")
     assert task.json("down", "--all")["ended"] == [other]
     assert [job.name for job in azure.live_jobs()] == [theirs]
 
@@ -136,3 +139,12 @@ def test_a_hundred_one_node_jobs_end_within_the_rate_limits(azure, task):
         len(azure.seen("POST", "/cancel")) == 100
     )  # Azure Resource Manager allows bursts of 200 writes and 250 reads.
     assert len(azure.seen("GET", "/jobs")) < 100
+
+
+def test_a_job_that_never_reached_azure_is_not_both_ended_and_none(azure, task):
+    azure.run_jobs = False
+    task("pool-up", "--no-wait")
+    kill(scheduler_process())
+    azure.jobs.clear()
+    done = task("down")
+    assert "Ending 1 job" in done.stderr and "Its jobs had ended already." in done.stdout

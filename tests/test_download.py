@@ -42,10 +42,12 @@ def script(text):
 
 
 def held(folder):
-    """The text of each file, but for Dask's report and the folder's mark."""
+    """The text of each file, but for Dask's report, the list of errors and the folder's mark."""
     paths = {path.relative_to(folder).as_posix(): path for path in Path(folder).rglob("*") if path.is_file()}
     return {
-        name: path.read_text() for name, path in paths.items() if name not in (REPORT, project_files.RESULTS)
+        name: path.read_text()
+        for name, path in paths.items()
+        if name not in (REPORT, "outputs/amldask-errors.jsonl", project_files.RESULTS)
     }
 
 

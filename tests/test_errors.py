@@ -10,10 +10,12 @@ from amldask.store import failures
 from tests.support import BIN, write
 
 MODULE = """
+import os
+
 def parse(values, number):
     total = values.sum()
     if number % 2:
-        raise ValueError(f"row {number} is \\x1b[2Jbad")
+        raise ValueError(f"row {number} is \\x1b[2Jbad", os.environ.get("DB_PASSWORD"))
     return total
 """
 SCRIPT = """
@@ -37,7 +39,19 @@ dask.delayed(parse)(dask.delayed(np.ones)(7), 5, dask_key_name="last").compute()
 def test_an_ended_runs_errors_are_listed_and_replayed(task, monkeypatch):
     write("rows.py", MODULE)
     monkeypatch.setenv("DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES", "0")
-    ran = task("run", write("job.py", SCRIPT), "--session", "s", "--nworkers", 1, "--nthreads", 1, code=1)
+    ran = task(
+        "run",
+        write("job.py", SCRIPT),
+        "--env",
+        "DB_PASSWORD=opensesame",
+        "--session",
+        "s",
+        "--nworkers",
+        1,
+        "--nthreads",
+        1,
+        code=1,
+    )
     assert "`amldask errors --session s` lists the tasks that failed" in ran.stderr
 
     errors = {entry["key"]: entry for entry in task.json("errors")["errors"]}
@@ -46,6 +60,7 @@ def test_an_ended_runs_errors_are_listed_and_replayed(task, monkeypatch):
     assert "raise ValueError" in errors["last"]["traceback"] and errors["last"]["worker"].startswith("s-cpu-")
     shown = task("errors", "--session", "s").stdout
     assert "3 tasks: ValueError('row " in shown and "Its worker died" in shown and "\x1b" not in shown
+    assert "[the value of DB_PASSWORD]" in shown and "opensesame" not in failures.list_path("s").read_text()
     assert {path.stat().st_mode & 0o077 for path in failures.folder("s").iterdir()} == {0}
 
     monkeypatch.chdir("..")

@@ -7,6 +7,7 @@ import pkgutil
 import subprocess
 import sys
 import tempfile
+import time
 from importlib import metadata
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from distributed import Client
 from amldask import DaskManager, connect
 from tests.needs import need
 from tests.standin.nodes import disks_allowed, fuse_allowed
-from tests.support import session_status, write
+from tests.support import session_status, until, write
 from tests.test_here import Environment
 
 SMALL = ("--nworkers", 1, "--nthreads", 2)
@@ -340,3 +341,23 @@ def test_nothing_of_a_copy_lands_in_the_mount_though_it_came_from_there(share, a
         assert client.submit(state).result() == (2, "wet", False)
     here.amldask("down")
     assert files() == before
+
+
+def test_a_local_task_never_takes_another_clients_folder_for_its_own(task, monkeypatch):
+    def wait_for(path):
+        Path("started").touch()
+        while not os.path.exists(path):
+            time.sleep(0.01)
+
+    first = write("note.txt", "first").absolute().parent
+    write("second/note.txt", "second")
+    task("pool-up", "--nworkers", 1, "--nthreads", 2)
+    with connect() as client:
+        waiting = client.submit(wait_for, first / "go")
+        until((first / "started").exists)
+        monkeypatch.chdir("second")
+        with pytest.raises(RuntimeError, match="used a relative path"):
+            client.submit(Path("note.txt").read_text, pure=False).result()
+        (first / "go").touch()
+        waiting.result()
+        assert client.submit(Path("note.txt").read_text, pure=False).result() == "second"

@@ -159,19 +159,19 @@ def test_an_idle_adaptive_pool_comes_back_for_the_next_task(start):
 
 
 @pytest.mark.parametrize("limit", ["budget", "idle", "lifetime"])
-@pytest.mark.parametrize("broken", ["_room", "_folder"])
+@pytest.mark.parametrize("broken", ["room", "new_file"])
 def test_a_limit_holds_when_the_keeper_fails_and_status_says_so(start, limit, broken):
     limits = {"budget": {"budget": Budget(1, NODE_HOURS)}, "idle": {"held_timeout": HOUR}}
     session = start(**limits.get(limit, {}))
     session.set_pool("cpu", 1, lifetime=HOUR if limit == "lifetime" else None)
     held = session.scatter(1)
-    setattr(session.scheduler.keeper, broken, None)
+    setattr(session.scheduler.keeper.disk, broken, None)
 
     session.wait(HOUR + MINUTE, steps=61)
 
     assert not session.live() and session.pool("cpu").ended, held
     told = " ".join(session.snapshot().notes) + session.warnings()
-    assert ("The scheduler fails at" if broken == "_room" else "Not kept: 1 result") in told
+    assert ("The scheduler fails at" if broken == "room" else "Not kept: 1 result") in told
 
 
 def test_a_check_that_fails_stops_no_other_and_shows_until_it_works_again(start):

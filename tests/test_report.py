@@ -66,7 +66,7 @@ def test_a_sessions_line_report_and_usage_agree(azure, task):
     assert not [line for line in said if "setting log level" not in line]
     assert "<td>Eviction</td>" in shown and re.search(r"is 1 node of \w+ \(\w+\).*equally fast.* USD", shown)
     assert (
-        shown.count("&lt;img src=x") >= 4
+        shown.count("&lt;img src=x") >= 3
         and "<img" not in shown.rpartition("<body>")[2].partition("<script")[0]
     )
 

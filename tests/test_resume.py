@@ -152,6 +152,16 @@ def test_after_a_killed_scheduler_only_tasks_whose_files_are_gone_run_again(azur
     assert (after[0] == before[0], after[1] == before[1], after[2:]) == (True, False, ["answer", "2.0"])
 
 
+def test_a_run_that_was_itself_killed_is_resumed_and_its_session_ended(task):
+    job = script(
+        "held = client.map(ran, 'ab')", "held", "client.gather(held)", "os.kill(os.getppid(), 9); os._exit(1)"
+    )
+    task("run", job, "--session", "s", "--keep-every", 0.1, *SMALL, code=None)
+    write("go", "")
+    assert "Reused 2 of the 2 results" in task("run", job, "--resume", "--session", "s", *SMALL).stderr
+    assert runs() == {"a": 1, "b": 1} and task.json("status")["sessions"] == []
+
+
 def test_a_keep_directory_that_a_stop_empties_is_refused(azure, task):
     for folder in ("/mnt/kept", "/dev/shm/kept"):
         assert (

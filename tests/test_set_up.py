@@ -2,6 +2,8 @@
 
 import os
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import joblib
@@ -116,14 +118,23 @@ def test_a_session_stays_awake_under_a_call_and_past_the_limit_until_held_timeou
     async def slowly():
         import asyncio
 
-        await asyncio.sleep(3)
+        Path("called").touch()
+        while not os.path.exists("go"):
+            await asyncio.sleep(0.05)
         return os.getpid()
 
     with connect() as client:
         before = client.run(os.getpid)
-        task("scheduler-up", "--sleep-after", 1.5)
-        assert client.run(slowly) == before
+        with ThreadPoolExecutor() as thread:
+            calling = thread.submit(client.run, slowly)
+            until(Path("called").exists)
+            task("scheduler-up", "--sleep-after", 0.5)
+            time.sleep(1.5)  # Three of the scheduler's checks.
+            task("scheduler-up", "--sleep-after", "off")
+            Path("go").touch()
+            assert calling.result() == before
         client.run(len, bytes(2**26))
+        task("scheduler-up", "--sleep-after", 1)
         assert "The session will not sleep" in warnings_sent(client)
         assert any("does not sleep" in text for text in session_status(task)["notes"])
         new_worker(client)

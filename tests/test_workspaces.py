@@ -10,6 +10,7 @@ import pytest
 from amldask import AmlDaskError, shared_path
 from amldask.backends import open_backend
 from amldask.backends.azure.access import Access
+from amldask.session import shared
 from amldask.session.lookup import Lookup
 from amldask.session.script_needs import provide_for
 from amldask.settings import Workspace, load_settings
@@ -91,6 +92,7 @@ def test_a_job_whose_nodes_have_no_blob_role_mounts_the_shared_place(idle):
 
 
 def test_shared_path_and_run_name_the_role_that_the_caller_or_the_pool_lacks(idle, monkeypatch):
+    shared._look_up.cache_clear()  # An earlier test's workspace had the same name.
     monkeypatch.setenv("FSSPEC_AZ", "{}")
     monkeypatch.setenv("AZURE_CLIENT_ID", "login-identity")
     storage.add_account(idle)

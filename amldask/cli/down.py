@@ -44,10 +44,13 @@ def down(
     sessions = _orphans(lookup, yes) if orphans else []
     lookup.limit(deadline := stop.after(seconds))
 
+    believed_live: list[str] = []
+
     def result() -> dict[str, list[str]]:
         return {"ended": outcome.ended, "remaining": list(outcome.remaining)}
 
     def end(chosen: list[Session], discard: bool = True) -> None:
+        believed_live.extend(job.name for session in chosen for job in session.live if not pool)
         for session in chosen if pool else ():
             with session.lock(min(seconds, 60)):
                 session.reload()
@@ -116,7 +119,8 @@ def down(
         show(f"Asked {count(len(outcome.remaining), 'job')} to end; `amldask status` shows when they have.")
     elif not outcome.ended:
         stopped = [each.name for each in sessions if each.record and not pool and not how["keep_scheduler"]]
-        show("There was no job to end." + "".join(f" Session {name} has ended." for name in stopped))
+        nothing = "Its jobs had ended already." if believed_live else "There was no job to end."
+        show(nothing + "".join(f" Session {name} has ended." for name in stopped))
 
 
 def _keeping(lookup: Lookup, but: list[Session], with_datasets: bool) -> list[Session]:

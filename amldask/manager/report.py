@@ -59,6 +59,10 @@ class Report:
         stored = checkpoint.results if checkpoint else {}
         self.results: list[Any] = [stored.get(index) for index in range(len(items))]
         self.indices = [index for index in range(len(items)) if index not in stored]
+        if stored:
+            logger.warning(
+                "Reusing %s of %s results from the checkpoint.", f"{len(stored):,}", f"{len(items):,}"
+            )
         #: What the scheduler knows of why items' workers died, and of why the map stopped.
         self.deaths: dict[int, str] = {}
         self.cause = ""

@@ -2,7 +2,7 @@
 
 Every delay is a multiple of the *arrival time*, which is how long this pool's nodes take from submit to
 join, so one set of rules serves nodes that take seconds and nodes that take minutes.
-`docs/adaptive-benchmark.md` explains the rules and measures them.
+`docs/concepts/adaptive.md` explains the rules and measures them.
 """
 
 from __future__ import annotations

@@ -40,13 +40,16 @@ def cause_of(error: str, traceback: str) -> str:
 
 
 class FailureList:
-    def __init__(self, write: Callable[[str], None]) -> None:
+    def __init__(self, write: Callable[[str], None], clean: Callable[[str], str] = str) -> None:
+        """`clean` takes secrets out of a text."""
         self._write = write
+        self._clean = clean
         self._listed: Counter[str] = Counter()
 
     def add(self, key: Any, error: str, traceback: str, worker: str, inputs: str = "") -> bool:
         """Returns whether it is listed."""
-        traceback = CALLERS.sub("", traceback)
+        error = self._clean(error)
+        traceback = self._clean(CALLERS.sub("", traceback))
         cause = cause_of(error, traceback)
         total = sum(self._listed.values())
         if self._listed[cause] >= OF_ONE_CAUSE or total >= IN_ALL:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from contextlib import suppress
 from typing import Any, Callable  # noqa: UP035
 
 from . import dask_internals
 from .messages import FOLDER_ANNOTATION
-from .watch import Watch
+from .watch import EVENTS, UNDER_A_DESCRIPTOR, Watch
 
 
 class Folders:
@@ -22,6 +23,8 @@ class Folders:
         self._folder: str | None = None
         #: The tasks that run in it.
         self._running = 0
+        #: With no watch: why the current thread's task may use no relative path, once any had to be refused.
+        self._refusal: threading.local | None = None
         self._enter(usual)
         self._leave()
 
@@ -62,15 +65,35 @@ class Folders:
                 return True
         if self.watch:
             self.watch.prepare(folder)
-            self.watch.refuse_relative_paths(
-                f"A task from a client in {folder} used a relative path, while its worker ran tasks from "
-                f"a client in {self._folder}. Use absolute paths, or give each client a session of its own."
-            )
+        self._refuse_relative_paths(
+            f"A task from a client in {folder} used a relative path, while its worker ran tasks from a "
+            f"client in {self._folder}. Use absolute paths, or give each client a session of its own."
+        )
         return False
+
+    def _refuse_relative_paths(self, reason: str) -> None:
+        """For the current task. An empty reason allows them again."""
+        if self.watch:
+            return self.watch.refuse_relative_paths(reason)
+        with self._lock:
+            if self._refusal is None:
+                self._refusal = threading.local()
+                sys.addaudithook(self._check_path)
+        self._refusal.reason = reason
+        return None
+
+    def _check_path(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event in EVENTS and (reason := getattr(self._refusal, "reason", "")):
+            _, positions, under = EVENTS[event]
+            paths = ["." if arguments[position] is None else arguments[position] for position in positions]
+            is_relative = any(not isinstance(path, int) and not os.path.isabs(path) for path in paths)
+            is_anchored = under is not None and arguments[under] not in (-1, None)
+            if is_relative and not (is_anchored or sys._getframe(1).f_code.co_name in UNDER_A_DESCRIPTOR):
+                raise RuntimeError(reason)
 
     def _leave(self, entered: bool = True) -> None:
         if entered:
             with self._lock:
                 self._running -= 1
-        elif self.watch:
-            self.watch.refuse_relative_paths("")
+        else:
+            self._refuse_relative_paths("")

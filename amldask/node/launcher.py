@@ -158,7 +158,7 @@ class Launcher:
             return await asyncio.wait_for(getattr(self.scheduler, operation)(**arguments), timeout)
         except (OSError, asyncio.TimeoutError) as error:
             broken, self.scheduler = self.scheduler, None
-            broken.close_rpc()
+            broken.close_comms()
             raise (OtherKey if _has_other_key(error) else OSError)(str(error) or "no answer") from None
 
     async def identify(self, timeout: float, code: int) -> None:

@@ -105,7 +105,7 @@ class Member(launcher.Launcher):
         self.spec["scheduler"] = f"{'tls' if self.key else 'tcp'}://{self.host}:{port}"
         os.environ[STANDALONE_VARIABLE] = self.spec["scheduler"]
         if self.scheduler is not None:
-            self.scheduler.close_rpc()
+            self.scheduler.close_comms()
         self.scheduler = None
 
     async def find_scheduler(self, timeout: float) -> None:

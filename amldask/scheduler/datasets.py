@@ -224,7 +224,10 @@ class Datasets(SchedulerPlugin):
     async def _keep(self) -> None:
         while self._has_news:
             self._has_news = False
-            await self.keeper.keep(lambda: self._results(self._keys))
+            results = self._results(self._keys)
+            self.keeper.hold_on_to(results)
+            if self.keeper.sort(results)[0]:
+                await self.keeper.keep(lambda: self._results(self._keys))
             for name in self.stored.keys() - self._broken.keys():
                 self._note_files(self.stored[name])
             await self._save()

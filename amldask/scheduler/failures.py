@@ -15,6 +15,7 @@ from distributed.diagnostics.plugin import SchedulerPlugin
 from distributed.protocol import Serialized
 from distributed.scheduler import TaskState, WorkerState
 
+from amldask.errors import printable
 from amldask.model.words import size
 from amldask.node.failure_list import FailureList
 from amldask.node.messages import FOLDER_ANNOTATION
@@ -52,7 +53,7 @@ class Failures(SchedulerPlugin):
         self.scheduler = scheduler
         self.keeper = keeper
         self.session = scheduler.session.record.session
-        self._list = FailureList(self._append)
+        self._list = FailureList(self._append, printable)
         self._held: dict[Any, HeldInputs] = {}
         self._storing: set[asyncio.Future[Any]] = set()
         self._turn = asyncio.Lock()

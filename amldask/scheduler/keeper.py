@@ -163,11 +163,15 @@ class Keeper(SchedulerPlugin):
             async with self._busy:
                 for _ in range(2):  # A worker may have gone whose results another has too.
                     tasks = list(find())
-                    for file in filter(None, (self.files.get(task.key) for task in tasks)):
-                        self.disk.unmark(file)
+                    self.hold_on_to(tasks)
                     await self._copy_all(self.sort(tasks)[0], go_on, None)
         finally:
             self._urgent -= 1
+
+    def hold_on_to(self, tasks: Iterable[TaskState]) -> None:
+        """The copies that these have as progress no longer make way for anything."""
+        for file in filter(None, (self.files.get(task.key) for task in tasks)):
+            self.disk.unmark(file)
 
     async def keep_progress(self, tasks: list[TaskState], savings: Savings) -> bool:
         """Copies them in this order. Returns False if it has given way to `keep`."""

@@ -78,8 +78,12 @@ class Progress(SchedulerPlugin):
         self.resume.forget_stale()
         await self._forget_covered()
         tasks = await self._choose()
-        if tasks and await self.keeper.keep_progress(tasks, {task.key: self._saves(task) for task in tasks}):
+        if not tasks:
+            return
+        if await self.keeper.keep_progress(tasks, {task.key: self._saves(task) for task in tasks}):
             await self._forget_covered()
+        else:
+            self._began = -math.inf  # It goes on at the next check.
 
     def _saves(self, task: TaskState) -> float:
         """In seconds. Scattered data cannot be computed again at all."""

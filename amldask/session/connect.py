@@ -44,6 +44,10 @@ def live_session(lookup: Lookup) -> Session:
     session = session or only(lookup.mine(status.TIMEOUT)[0], " or connect(NAME)")
     if session and session.scheduler == "up":
         return session
+    if session and not session.record and not session.error:
+        lookup.explain_unknown(
+            session, lambda _: None, by_tag=False
+        )  # It raises if the session is another's.
     why = f"Session {session.name} has no live scheduler." if session else "You have no live session."
     others = f" Live here: {', '.join(each.name for each in running)}." if running else ""
     problem = (session and session.scheduler_error) or why

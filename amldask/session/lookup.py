@@ -157,7 +157,7 @@ class Lookup:
         if not session.record and (owners := sorted({job.owner for job in live} - {session.owner, ""})):
             raise AmlDaskError(
                 f"You are {session.owner}, and session {name} belongs to {', '.join(owners)}. "
-                f"If that is you too, add --owner {owners[0]}."
+                f"If that is you too, add --owner {owners[0]} or set `owner`."
             )
         if unowned := [job.name for job in live if not job.owner]:
             raise AmlDaskError(

@@ -24,7 +24,7 @@ from amldask.errors import AmlDaskError, SchedulerError, printable
 from amldask.model.words import Say, count, duration
 from amldask.node import shared
 from amldask.node.script import client_variables
-from amldask.session import RUN_VARIABLE, resume, undo, wait
+from amldask.session import RUN_VARIABLE, resume, stop, undo, wait
 from amldask.session.logs import RUN_LOG
 from amldask.session.lookup import Lookup
 from amldask.session.scale import Scaling
@@ -140,7 +140,16 @@ def detach(run: Run, scaling: Scaling, lookup: Lookup, say: Say) -> None:
 
 def _open(run: Run, scaling: Scaling, lookup: Lookup) -> Session:
     lookup.limit(time.monotonic() + (run.timeout or math.inf))
+    if run.is_resumed:
+        _end_abandoned(lookup.named(str(lookup.settings.session)), scaling.say)
     return scaling.open_session(lookup, private=True)
+
+
+def _end_abandoned(session: Session, say: Say) -> None:
+    """A run that was killed has left its session, which the resumed one would join and then not end."""
+    last = session.record and session.record.run
+    if session.process and last and last.owns_session and last.exit_code is None:
+        stop.down(session, say, stop.after(stop.TIMEOUT), detail="Its run was killed.", discard=False)
 
 
 def _finish(run: Run, lookup: Lookup, say: Say) -> None:
@@ -163,7 +172,13 @@ def _finish(run: Run, lookup: Lookup, say: Say) -> None:
 def _note(session: Session, run: Run, pid: int, exit_code: int | None = None) -> None:
     with suppress(psutil.Error):
         started = psutil.Process(pid).create_time()
-        entry = RunRecord(script=str(run.script), pid=pid, started=started, exit_code=exit_code)
+        entry = RunRecord(
+            script=str(run.script),
+            pid=pid,
+            started=started,
+            exit_code=exit_code,
+            owns_session=run.added.started_scheduler,
+        )
         session.note(lambda stored: setattr(stored, "run", entry))
 
 

@@ -33,6 +33,8 @@ class RunRecord(Document):
     pid: int | None = None
     started: float | None = None
     exit_code: int | None = None
+    #: Whether the session was started for it.
+    owns_session: bool = False
 
 
 class Record(Document):
