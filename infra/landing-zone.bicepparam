@@ -22,7 +22,7 @@ param keyVault = { useRoles: true, purgeProtection: true }
 param logAnalyticsResourceId = '/subscriptions/00000000-0000-0000-0000-000000000000/resourceGroups/management/providers/Microsoft.OperationalInsights/workspaces/logs'
 
 param loginSize = 'Standard_D4ds_v4'
-param loginSoftware = { requirement: 'amldask==0.1.0', indexUrl: 'https://packages.example.com/simple' }
+param loginSoftware = { requirement: 'amldask==0.2.0', indexUrl: 'https://packages.example.com/simple' }
 
 param clusters = [
   { name: 'cpu', size: 'Standard_D4ds_v4', tier: 'Dedicated', maxNodes: 8, tags: { pool: 'cpu' } }

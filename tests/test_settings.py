@@ -33,7 +33,7 @@ THREE_VALUES = {
     **dict.fromkeys(["port", "dashboard_port"], COUNTS),
     **dict.fromkeys(["lifetime", "death_timeout", "idle_timeout", "held_timeout"], DURATIONS),
     **dict.fromkeys(["subscription", "resource_group", "workspace", "owner", "session", "pool"], WORDS),
-    **dict.fromkeys(["sleep_after", "fallback_after"], DURATIONS),
+    **dict.fromkeys(["sleep_after", "keep_every", "fallback_after"], DURATIONS),
     "keep_limit": {"4GiB": 2**32, "5 kB": 5000, "off": 0},
     "keep_directory": FOLDERS,
     "working_folder": {"scratch": "scratch", "Auto": "auto", "SCRATCH": "scratch"},
@@ -223,6 +223,7 @@ def test_each_setting_reaches_the_job_or_the_scheduler(azure, task, monkeypatch,
         "idle_timeout": "11m",
         "held_timeout": "12m",
         "sleep_after": "15m",
+        "keep_every": "19m",
         "keep_limit": "16GB",
         "keep_directory": "kept",
         "repeat_run": True,
@@ -301,9 +302,8 @@ def test_each_setting_reaches_the_job_or_the_scheduler(azure, task, monkeypatch,
         assert f":{chosen['dashboard_port']}/" in client.dashboard_link
         assert client.run_on_scheduler(lambda: __import__("own_module").__name__) == "own_module"
         limits = json.loads(client.sync(client.scheduler.amldask_snapshot))["limits"]
-    assert (limits["sleep_after"], limits["keep_limit"]) == (900, 16e9) and limits[
-        "keep_directory"
-    ] == os.path.abspath("kept")
+    assert (limits["sleep_after"], limits["keep_every"], limits["keep_limit"]) == (900, 1140, 16e9)
+    assert limits["keep_directory"] == os.path.abspath("kept")
     assert record.read("distinct").pools["big"].wanted.fallback[::2] == ("cpu", 1020)
     assert (limits["idle_timeout"], limits["held_timeout"], limits["budget"][0]) == (660, 720, 13)
     assert "ceiling of 9h" in task("render", "--session", "distinct", "--lifetime", "10h", code=1).stderr
