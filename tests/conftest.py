@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 from contextlib import suppress
 
 import psutil
@@ -110,6 +111,8 @@ def private_machine(tmp_path, monkeypatch):
     monkeypatch.setenv("GUARD_LOG", str(refusals := tmp_path / "guard" / "refused.log"))
     monkeypatch.chdir(tmp_path / "work")
     yield
+    if dask := sys.modules.get("dask"):  # It leaves this set when clients close out of order.
+        dask.config.config.pop("scheduler", None)
     for process in own_processes():
         if not is_multiprocessing_helper(process):
             with suppress(psutil.Error):

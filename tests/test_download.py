@@ -14,6 +14,7 @@ from tests.support import submit_file, until, write
 from tests.test_submit import STORE, laptop  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("laptop")
+ERRORS = "outputs/amldask-errors.jsonl"
 REPORT = "outputs/dask-report.html"
 #: Precedes each script. `there` runs a function on the second node, and gives its result or its error.
 START = """
@@ -47,7 +48,7 @@ def held(folder):
     return {
         name: path.read_text()
         for name, path in paths.items()
-        if name not in (REPORT, "outputs/amldask-errors.jsonl", project_files.RESULTS)
+        if name not in (REPORT, ERRORS, project_files.RESULTS)
     }
 
 
@@ -98,7 +99,7 @@ def test_every_file_of_a_failed_script_comes_back_and_all_nodes_share_outputs(az
 
     monkeypatch.setenv("AMLDASK_HOME", os.path.abspath("elsewhere"))
     result = task.json("download", "--output", "project/copy")
-    assert (result["session"], result["files"]) == ("first", sorted([*expected, REPORT]))
+    assert (result["session"], result["files"]) == ("first", sorted([*expected, REPORT, ERRORS]))
     assert held(result["output"]) == expected
     assert not [path for path in project_files.files(Path.cwd()) if {"copy", "first"} & set(path.parts)]
 

@@ -105,22 +105,22 @@ class Disturbances:
 
 
 def kill_and_resume(program, flags, picks):
-    """Runs it under `run`, kills the scheduler at one of its steps, and returns the resumed run."""
+    """Runs it under `run`, kills the scheduler at a step unless it fails sooner, and resumes it."""
     flags = ("--session", "s", "--keep-every", 0.1, *flags)
     running = start_run(program, *flags)
     steps = picks.randint(1, program.read_text().count("step()"))
     for kind, _ in messages(running):
         steps -= kind == "step"
         if not steps:
+            time.sleep(picks.random() * 1.5)
+            kill(scheduler_process())
+            running.terminate()
             break
         if kind == "step":
             print(file=running.stdin, flush=True)
-    time.sleep(picks.random() * 1.5)
-    kill(scheduler_process())
-    running.terminate()
     assert running.wait()
     for made in Path.cwd().iterdir():  # In one process too, the program could not write some of these twice.
-        if made.suffix == ".zarr" or made.name == "out":
+        if made.suffix == ".zarr" or made.name in ("data", "out"):
             shutil.rmtree(made)
     return start_run(program, "--resume", *flags)
 

@@ -123,7 +123,8 @@ def test_a_record_of_format_1_opens_whole_and_keeps_keys_that_are_not_known():
     written = json.loads(path.read_text())
     job = {key: value for key, value in stored.pop("jobs")["job-1"].items() if key != "final"}
     assert written.pop("jobs")["job-1"].items() >= (job | {"state": "final"}).items()
-    assert written.pop("scheduler").items() >= stored.pop("scheduler").items()
+    for part in ("scheduler", "run"):
+        assert written.pop(part).items() >= stored.pop(part).items()
     assert written.items() >= (stored | {"format": record.FORMAT}).items()
 
 
