@@ -106,7 +106,7 @@ class Disturbances:
 
 def kill_and_resume(program, flags, picks):
     """Runs it under `run`, kills the scheduler at a step unless it fails sooner, and resumes it."""
-    flags = ("--session", "s", "--keep-every", 0.1, *flags)
+    flags = ("--keep-every", 0.1, *flags)
     running = start_run(program, *flags)
     steps = picks.randint(1, program.read_text().count("step()"))
     for kind, _ in messages(running):
@@ -145,6 +145,7 @@ def test_the_same_answer_as_in_one_process(azure, task, tmp_path, monkeypatch, s
     story, got = [], []
     if picks.random() < RESUMED:
         story.append("kill and resume")
+        monkeypatch.setenv("AMLDASK_SESSION", "s")  # No command joins a run's session unless it names it.
         running = kill_and_resume(program, flags, picks)
     else:
         task("pool-up", *flags)

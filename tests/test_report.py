@@ -127,6 +127,12 @@ def test_advice_is_only_what_the_figures_support(working, idle, words):
     assert words in sentence
 
 
+def test_a_pool_whose_tasks_fell_between_the_samples_was_needed():
+    stretch = Stretch(start=0, end=9, pools={"cpu": Load(nodes=1, threads=2)})
+    measured = Measured("s", [], [stretch], trace=[TracedTask("cpu", 1, 0.01, [], 1)])
+    assert "No task was seen" not in " ".join(advise(measured, 9))
+
+
 def chains(width, length=10, seconds=10.0):
     """The trace of so many chains of tasks, side by side."""
     places = range(width * length)

@@ -24,7 +24,7 @@ def advise(measured: Measured, now: float) -> list[str]:
     for pool in dict.fromkeys(name for stretch in stretches for name in stretch.pools):
         if choice := choose(measured, pool, now):
             advice.append(_for_choice(measured, pool, choice, now))
-        advice += _for_pool(pool, stretches)
+        advice += _for_pool(pool, stretches, any(task.pool == pool for task in measured.trace))
     if evicted := [job for job in jobs if job.reason == "eviction"]:
         advice.append(
             f"Evictions ended {count(len(evicted), 'job')}, and with that any work in progress there. "
@@ -75,7 +75,8 @@ def _for_choice(measured: Measured, pool: str, choice: Choice, now: float) -> st
     )
 
 
-def _for_pool(pool: str, stretches: Sequence[Stretch]) -> Iterator[str]:
+def _for_pool(pool: str, stretches: Sequence[Stretch], ran_tasks: bool) -> Iterator[str]:
+    """The stretches are samples, which miss brief tasks."""
     loads = [(each.end - each.start, each.pools[pool]) for each in stretches if pool in each.pools]
     total = sum(seconds * load.nodes for seconds, load in loads)
     work = max(load.work_nodes for _, load in loads)
@@ -83,7 +84,7 @@ def _for_pool(pool: str, stretches: Sequence[Stretch]) -> Iterator[str]:
     idle = [(seconds, load) for seconds, load in loads if not load.work_nodes]
     idle_share = sum(seconds * load.nodes for seconds, load in idle) / total
     full = sum(s * load.nodes for s, load in loads if load.busy_threads > 0.95 * load.threads) / total
-    if not work:
+    if not work and not ran_tasks:
         yield f"No task was seen on pool {pool}, so it may not have been needed."
     if work and idle_share > IDLE and (seconds := sum(seconds for seconds, _ in idle)) > BRIEF:
         yield (
