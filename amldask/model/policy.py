@@ -393,7 +393,7 @@ def _best_wait(pauses: tuple[float | None, ...], arrival: float) -> float:
 
 
 def starting_estimate(earlier: float | None, longest: float) -> float | None:
-    """For tasks of which none has finished: an earlier session's mean, until one has run twice as long."""
+    """For tasks of which none has finished: what was typical earlier, until one has run twice as long."""
     return earlier if earlier is not None and longest <= 2 * earlier else None
 
 

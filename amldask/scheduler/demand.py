@@ -110,7 +110,7 @@ class Demand(SchedulerPlugin):
     def work(self, earlier: Mapping[str, float] | None = None) -> dict[Needs, list[Work]]:
         """What is executing is known from heartbeats, so the shortest tasks only ever show as ready.
 
-        `earlier` has the mean durations of the project's earlier sessions, by prefix.
+        `earlier` has the typical durations of the project's earlier sessions, by prefix.
         """
         now = self.now()
         running: dict[Kind, list[float]] = {}

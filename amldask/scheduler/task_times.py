@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import heapq
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -95,6 +96,7 @@ class TaskTimes(SchedulerPlugin):
         kind = vars(kinds.get(name) or kinds.setdefault(name, KindOfTask()))
         kind["tasks"] += 1
         kind["computing"] += seconds
+        kind["log_computing"] += math.log(max(seconds, 1e-6))
         kind["moving"] += dask_internals.seconds_taken(details, ("transfer", "disk-read"))
         slowest = self._times.slowest
         if len(slowest) < SLOWEST or seconds > slowest[0].seconds:
@@ -119,7 +121,7 @@ class TaskTimes(SchedulerPlugin):
         steps, self._unwritten = self._unwritten, []
         first = self._traced - len(steps)
         times = self._times.model_dump_json()
-        means = {name: kind.computing / kind.tasks for name, kind in self._times.kinds.items()}
+        means = {name: math.exp(kind.log_computing / kind.tasks) for name, kind in self._times.kinds.items()}
         earlier = {name: seconds for name, seconds in self.history.durations.items() if name not in means}
         history = History(durations=earlier | means, pauses=[*self.history.pauses, *self._pauses, None])
         project = self._project

@@ -22,6 +22,8 @@ class KindOfTask(Document):
     #: Seconds of computing, and of fetching and reading inputs.
     computing: float = 0
     moving: float = 0
+    #: The sum of the logarithms of the seconds of computing.
+    log_computing: float = 0
 
 
 class SlowTask(NamedTuple):
@@ -53,7 +55,8 @@ class TracedTask(NamedTuple):
 class History(Document):
     """Of one project, from its earlier sessions."""
 
-    #: The mean for each prefix, in seconds.
+    #: The geometric mean for each prefix, in seconds. The plain mean would order nodes for a few long
+    #: tasks, which more nodes do not shorten.
     durations: dict[str, float] = {}
     #: Seconds from running out of tasks to the next one. None where the session ended instead.
     pauses: list[float | None] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -40,6 +41,7 @@ class Prefix:
     started: dict[int, float] = field(default_factory=dict)
     finished: int = 0
     total: float = 0.0
+    log_total: float = 0.0
     #: Dask's own estimate, in which each new duration counts for half. Negative until there is one.
     recent: float = -1.0
 
@@ -203,6 +205,7 @@ class Simulation:
         duration = self.now - prefix.started.pop(task)
         prefix.finished += 1
         prefix.total += duration
+        prefix.log_total += math.log(duration)
         prefix.recent = duration if prefix.recent < 0 else (prefix.recent + duration) / 2
         machine.busy -= 1
         machine.active = pool.moved = self.now

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from types import SimpleNamespace
@@ -39,7 +40,9 @@ class Policy(Strategy):
 
     def _measure(self, sim: Simulation, has_work: bool) -> None:
         for pool in sim.pools.values():
-            self.durations |= {name: p.total / p.finished for name, p in pool.prefixes.items() if p.finished}
+            for name, prefix in pool.prefixes.items():
+                if prefix.finished:
+                    self.durations[name] = math.exp(prefix.log_total / prefix.finished)
         if has_work and self._idle_for > LEAST_IDLE:
             self.pauses.append(self._idle_for)
         self._idle_for = 0.0 if has_work else self._idle_for + 1
