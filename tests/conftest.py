@@ -46,7 +46,7 @@ SLOW = (
 
 
 #: The tests whose seeds come from the commit.
-SEEDED = ("test_the_same_answer_as_in_one_process", "test_after_any_sequence")
+SEEDED = ("test_the_same_answer_as_in_one_process", "test_after_any_sequence", "test_a_guides_examples_run")
 #: Tests that start no cluster are in these files, and use none of the fixtures that run commands.
 QUICK = (
     "binding",

@@ -13,12 +13,18 @@ import pytest
 
 from amldask.cli.tasks import namespace
 from amldask.session import LOCAL_NOTICE
-from tests.support import BIN, ROOT, write
+from tests.support import BIN, ROOT, seeds_of_commit, write
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 #: `test_header.py` runs the files that these two show.
 ELSEWHERE = ("one-file", "schedule")
-GUIDES = [ROOT / "README.md", ROOT / "docs/quickstart.md", *sorted((ROOT / "docs/guides").glob("*.md"))]
+GUIDES = [page for page in sorted((ROOT / "docs/guides").glob("*.md")) if page.stem not in ELSEWHERE]
+TODAYS = seeds_of_commit(GUIDES, 2)
+RUN = [
+    ROOT / "README.md",
+    ROOT / "docs/quickstart.md",
+    *(pytest.param(page, marks=() if page in TODAYS else pytest.mark.slow) for page in GUIDES),
+]
 #: Commands that set the reader's machine up, or that need real Azure.
 NOT_RUN = ("pip ", "python -m ", "source ", "read ", "az ")
 PASSWORD = "correct horse"
@@ -62,7 +68,7 @@ def reader(azure, task, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("page", [page for page in GUIDES if page.stem not in ELSEWHERE], ids=name_of)
+@pytest.mark.parametrize("page", RUN, ids=name_of)
 def test_a_guides_examples_run(page, azure, reader, monkeypatch, tmp_path):
     if page.stem == "mlflow":  # The stand-in has no MLflow.
         store = {"MLFLOW_TRACKING_URI": (tmp_path / "runs").as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
