@@ -104,3 +104,21 @@ def test_a_flood_of_one_error_hides_no_other_and_stored_inputs_stay_within_their
         os.utime(path, (number, number))
     failures.make_room("s", 1)
     assert sorted(path.stem for path in failures.folder("s").iterdir()) == list("3456789")
+
+
+def test_inputs_whose_worker_dies_as_it_sends_them_are_computed_again_and_stored(task):
+    script = """
+        import os, amldask, distributed
+        class DiesOnce:
+            def __reduce__(self):
+                if not os.path.exists("died"):
+                    open("died", "w")
+                    os._exit(1)
+                return int, (7,)
+        client = amldask.connect()
+        def fails(value):
+            raise KeyError(type(value).__name__)
+        distributed.wait(client.submit(fails, client.submit(DiesOnce), key="fails"))
+    """
+    task("run", write("job.py", script), "--nworkers", 1)
+    assert os.path.exists("died") and "KeyError: 'int'" in task("replay", "fails", code=1).stderr

@@ -26,6 +26,9 @@ from amldask.store import checked, failures, files
 
 #: Seconds for a failed task's inputs to arrive. Those of a worker that died are first computed again.
 INPUT_TIME = 60.0
+#: How often they are asked for, and the seconds between, in which the scheduler hears of a worker's death.
+TRIES = 2
+PAUSE = 1.0
 #: Bytes of inputs that workers hold for this at once.
 HELD_BYTES = 4 * failures.TASK_BYTES
 
@@ -132,15 +135,24 @@ class Failures(SchedulerPlugin):
             if not held.is_listed:
                 return
             try:
-                await self._wait_for_inputs(held)
-                async with self._turn:
-                    content = await self._content(held)
+                content = await self._collect(held)
             except NotStored as why:
                 content = checked.Content({"problem": str(why)})
             with suppress(OSError):
                 await asyncio.to_thread(self._write, content, held.name)
         finally:
             self._release(held)
+
+    async def _collect(self, held: HeldInputs) -> checked.Content:
+        """A worker may die as it sends the inputs. Dask then computes them again."""
+        for _ in range(TRIES):
+            await self._wait_for_inputs(held)
+            async with self._turn:
+                data = await self._fetch(held)
+                if len(data) == len(held.keys):
+                    return await self._content(held, data)
+            await asyncio.sleep(PAUSE)
+        raise NotStored("their worker did not send them")
 
     async def _wait_for_inputs(self, held: HeldInputs) -> None:
         if self.scheduler.session.limits.keep_limit == 0:
@@ -159,9 +171,8 @@ class Failures(SchedulerPlugin):
             raise NotStored("they were lost with the task's worker")
         return [self.scheduler.tasks[key] for key in held.keys]
 
-    async def _content(self, held: HeldInputs) -> checked.Content:
+    async def _content(self, held: HeldInputs, data: dict[Any, Serialized]) -> checked.Content:
         task = held.task
-        data = await self._fetch(held)
         try:
             definition = await asyncio.to_thread(cloudpickle.dumps, task.run_spec)
         except Exception:
@@ -185,8 +196,6 @@ class Failures(SchedulerPlugin):
             with suppress(Exception):  # The worker's own errors come through too.
                 data |= await asyncio.wait_for(fetching, INPUT_TIME)
             _check_size(sum(memoryview(frame).nbytes for value in data.values() for frame in value.frames))
-        if len(data) < len(held.keys):
-            raise NotStored("their worker did not send them")
         if any(dask_internals.is_unserialisable(value.header) for value in data.values()):
             raise NotStored("they cannot be pickled")
         return data
