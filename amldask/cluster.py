@@ -1,7 +1,4 @@
-"""AMLCluster: a session as a Dask cluster object.
-
-It overrides and uses private names of Dask's `Cluster`, each of which `tests/test_dask_internals.py` checks.
-"""
+"""AMLCluster: a session as a Dask cluster object."""
 
 from __future__ import annotations
 
@@ -20,10 +17,10 @@ from typing import Any
 
 from dask.utils import parse_timedelta
 from distributed.core import Status, rpc
-from distributed.deploy import Cluster
 from distributed.exceptions import WorkerStartTimeoutError
 from distributed.utils import Log, Logs, NoOpAwaitable
 
+from amldask.client_internals import HookedCluster
 from amldask.control import tls
 from amldask.control.ports import plain_address
 from amldask.errors import AmlDaskError, printable, require_linux
@@ -47,7 +44,7 @@ class Adapting:
     stop: Callable[[], Any] = field(repr=False)
 
 
-class AMLCluster(Cluster):
+class AMLCluster(HookedCluster):
     """A Dask cluster whose pools are Azure ML jobs, or local processes where no workspace is configured.
 
     Keywords are the settings' keys, such as `pool`, `nodes`, `nworkers` and `idle_timeout`; `nodes` is 0
@@ -101,8 +98,10 @@ class AMLCluster(Cluster):
             raise AmlDaskError(
                 "n_workers is ambiguous here. Give nodes= and nworkers= for each, or call scale(n)."
             )
-        self._handle = Handle(settings, self._log)
-        self._attached, self._asynchronous, self.shutdown_on_close = attach, asynchronous, shutdown_on_close
+        self._handle = Handle(settings, self._say)
+        self._attached = attach
+        self._is_asynchronous = asynchronous
+        self.shutdown_on_close = shutdown_on_close
         self._operations = ThreadPoolExecutor(1)  # One, so that calls that are not awaited keep their order.
         self._pending: list[Future[Any]] = []
         self._starting: asyncio.Future[None] | None = None
@@ -110,7 +109,7 @@ class AMLCluster(Cluster):
         if not asynchronous:
             self.status: Any = Status.closed  # Until there is something to close.
             self._open()
-            self._loop_runner.start()
+            self._start_loop()
             self.sync(self._connect)
 
     def _open(self) -> None:
@@ -132,10 +131,10 @@ class AMLCluster(Cluster):
         self.scheduler_comm = rpc(
             control.address, connection_args=self.security.get_connection_args("client")
         )
-        await super()._start()
+        await self._follow_scheduler()
         self.name = self._handle.name  # Dask has taken the name of whichever cluster came first.
 
-    async def _start(self) -> None:
+    async def _open_and_connect(self) -> None:
         self.status = Status.starting
         try:
             await self._off_loop(self._open)
@@ -147,17 +146,18 @@ class AMLCluster(Cluster):
     def __await__(self) -> Generator[Any, None, AMLCluster]:
         async def started() -> AMLCluster:
             if self.status == Status.created:
-                self.status, self._starting = Status.starting, asyncio.ensure_future(self._start())
+                self.status = Status.starting
+                self._starting = asyncio.ensure_future(self._open_and_connect())
             if self._starting:
                 await self._starting
             return self
 
         return started().__await__()
 
-    def _log(self, message: str) -> None:
-        if message == LOCAL_NOTICE and (None, message) in self._cluster_manager_logs:
+    def _say(self, message: str) -> None:
+        if message == LOCAL_NOTICE and self._has_logged(message):
             return
-        self._cluster_manager_logs.append((None, message))
+        self._add_to_log(message)
         if not self.quiet:
             print(printable(message), file=sys.stderr)
 
@@ -264,7 +264,7 @@ class AMLCluster(Cluster):
         """The job that gives a pool its nodes, as `amldask render` prints it."""
         return render_job(self._handle.job(pool))
 
-    async def _get_logs(self, cluster: bool = True, scheduler: bool = True, workers: Any = True) -> Logs:
+    async def _all_logs(self, cluster: bool, scheduler: bool, workers: Any) -> Logs:
         session, found = self._handle.session(), Logs()
 
         def stored() -> dict[str, str]:
@@ -280,16 +280,16 @@ class AMLCluster(Cluster):
 
         with suppress(OSError):
             if self.status == Status.running and await asyncio.to_thread(session.client.listening):
-                found = await super()._get_logs(cluster, scheduler, workers)
+                found = await self._live_logs(cluster, scheduler, workers)
         found.update({name: Log(text) for name, text in (await asyncio.to_thread(stored)).items()})
         return found
 
     def get_logs(self, cluster: bool = True, scheduler: bool = True, workers: Any = True) -> Any:
         """The scheduler's log, live workers' by address, and nodes' by JOB:RANK, which outlast them."""
-        if self.status == Status.closed and not self._asynchronous:  # Its loop has stopped.
+        if self.status == Status.closed and not self._is_asynchronous:  # Its loop has stopped.
             with ThreadPoolExecutor(1) as thread:
-                return thread.submit(asyncio.run, self._get_logs(cluster, scheduler, workers)).result()
-        return super().get_logs(cluster, scheduler, workers)
+                return thread.submit(asyncio.run, self._all_logs(cluster, scheduler, workers)).result()
+        return self.sync(self._all_logs, cluster, scheduler, workers)
 
     @property
     def dashboard_link(self) -> str:
@@ -311,16 +311,16 @@ class AMLCluster(Cluster):
         if self.status in (Status.closed, Status.closing):
             return NoOpAwaitable() if self.asynchronous else None
         if self.asynchronous:
-            return asyncio.wait_for(self._close(everything), timeout)
-        self.sync(super()._close, callback_timeout=timeout)
-        self._loop_runner.stop()
+            return asyncio.wait_for(self._leave_and_end(everything), timeout)
+        self.sync(self._leave_scheduler, callback_timeout=timeout)
+        self._stop_loop()
         self._end(everything)
         return None
 
-    async def _close(self, everything: bool = False) -> None:
+    async def _leave_and_end(self, everything: bool) -> None:
         with suppress(Exception):
             await (self._starting or NoOpAwaitable())
-        await super()._close()
+        await self._leave_scheduler()
         await self._off_loop(self._end, everything)
 
     def _end(self, everything: bool) -> None:
@@ -363,7 +363,7 @@ class AMLCluster(Cluster):
             parts.append(f"{pool.name}: {shape(size.nodes, pool.layout)}, {size.workers:,} joined{bounds}")
         return f"{start}, {'; '.join(parts) or 'no pool'})"
 
-    def _scaling_status(self) -> str:
+    def _widget_status(self) -> str:
         return escape(repr(self))
 
     def _repr_html_(self, cluster_status: Any = None) -> str:

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import os
 import pickle
+import re
 import subprocess
 import sys
 import threading
@@ -19,6 +20,7 @@ import pytest
 from distributed import Client, Nanny, Scheduler, SchedulerPlugin, Worker, WorkerPlugin, get_worker, wait
 from distributed.comm import connect
 from distributed.comm.tcp import TLSListener
+from distributed.core import Status, rpc
 from distributed.deploy import Cluster
 from distributed.scheduler import WorkerStatusPlugin
 from distributed.shuffle._core import SchedulerShuffleState, ShuffleRunSpec
@@ -26,6 +28,7 @@ from distributed.shuffle._rechunk import ArrayRechunkSpec
 from tornado.httpclient import AsyncHTTPClient
 
 from amldask import AMLCluster, client_internals
+from amldask.client_internals import HookedClient, HookedCluster
 from amldask.node import dask_internals as on_nodes
 from amldask.node import evaluation
 from amldask.scheduler import dask_internals
@@ -34,6 +37,15 @@ from amldask.scheduler.server import SessionScheduler
 from amldask.session.client import SessionClient
 from tests.support import ROOT, free_port, plain_scheduler
 
+CLIENT_HOOKS = (
+    "_before_start",
+    "_on_connection",
+    "_message_handlers",
+    "_before_graph",
+    "_before_call",
+    "_run_options",
+    "_holds_back",
+)
 PLACE = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 
@@ -66,11 +78,7 @@ def test_the_overridden_methods_are_all_still_dasks():
         (SessionScheduler, Scheduler, {"_is_early"}),
         (HookedScheduler, Scheduler, {"_released_to_waiting"}),
         (RawListener, TLSListener, set()),
-        (
-            SessionClient,
-            Client,
-            {"_set_up", "_refuse_outdated", "_type_of", "_still_outdated", "_forward", "_try_to_send"},
-        ),
+        (HookedClient, Client, {*CLIENT_HOOKS, "_offer", "_fail_future"}),
     ],
 )
 def test_the_overridden_private_methods_are_all_still_dasks(ours, dasks, own):
@@ -654,27 +662,70 @@ async def test_add_scheduler_plugin_and_add_worker_plugin(scheduler, worker, cli
     assert worker.marked and errors == {worker.address: "KeyError(7)"}
 
 
-@pytest.mark.parametrize("name", ["_start", "_close", "_get_logs", "_scaling_status", "_repr_html_"])
-def test_the_cluster_overrides_what_dask_calls(name):
-    ours = getattr(AMLCluster, name)
-    dasks = getattr(Cluster, name)
-    assert set(inspect.signature(dasks).parameters) <= set(inspect.signature(ours).parameters)
-    assert inspect.iscoroutinefunction(ours) == inspect.iscoroutinefunction(dasks)
-
-
 @on_a_worker
-async def test_the_attributes_that_the_subclasses_use(scheduler, worker, client):
-    cluster = Cluster(asynchronous=True)
-    assert cluster._cluster_manager_logs == [] and cluster._loop_runner.start and cluster._loop_runner.stop
-    assert cluster.scheduler_comm is None and cluster.scheduler_info == {"workers": {}}
-    await cluster.close()
-    assert "task-erred" in client._stream_handlers and client.rpc.connection_args == client.connection_args
-    assert list(inspect.signature(client._handle_task_erred).parameters)[:2] == ["key", "exception"]
+async def test_the_hooked_client_calls_its_hooks(scheduler, worker, client):
+    heard = []
+
+    class Listening(HookedClient):
+        async def _before_start(self):
+            heard.append("start")
+
+        def _on_connection(self):
+            heard.append("connection")
+
+        def _message_handlers(self):
+            return {"ours": lambda: heard.append("message")}
+
+        def _before_graph(self, graph, wanted):
+            heard.append([list(graph()), list(wanted)])
+
+        async def _before_call(self):
+            heard.append("call")
+
+        def _holds_back(self, message):
+            return message["op"] == "update-graph"
+
+    async with Listening(scheduler.address, asynchronous=True) as hooked:
+        assert hooked.rpc.connection_args == hooked.connection_args
+        scheduler.client_send(hooked.id, {"op": "ours"})
+        while "message" not in heard:
+            await asyncio.sleep(0.01)
+        future = hooked.submit(abs, -1, key="held")
+        assert await hooked.run(int) == {worker.address: 0}
+        await hooked.scatter(1)
+        assert heard == ["start", "connection", "message", [["held"], ["held"]], "call", "call"]
+        hooked._fail_future("held", KeyError(7))
+        assert (await future.exception()).args == (7,) and "held" not in scheduler.tasks
+
+
+def test_the_hooked_cluster_follows_a_scheduler():
+    cluster = HookedCluster(asynchronous=False, quiet=True)
+    cluster._start_loop()
+    cluster.scheduler_comm = rpc(address := plain_scheduler())
+    cluster.sync(cluster._follow_scheduler)
+    assert cluster.status == Status.running and cluster.scheduler_info["address"] == address
+    cluster._add_to_log("said")
+    assert cluster._has_logged("said")
+    assert cluster.sync(cluster._live_logs, True, False, False) == {"Cluster": "said"}
+    cluster.sync(cluster._leave_scheduler)
+    cluster._stop_loop()
+    assert cluster.status == Status.closed
+    assert "self._scaling_status()" in inspect.getsource(Cluster._widget)
+
+
+@pytest.mark.parametrize(
+    ("ours", "dasks"), [(SessionScheduler, Scheduler), (SessionClient, Client), (AMLCluster, Cluster)]
+)
+def test_no_other_subclass_takes_a_private_name_of_dasks(ours, dasks):
+    def private_names(kind):
+        return set(re.findall(r"(?:def |self\.|super\(\)\.)(_[a-z]\w*[a-z])\b", inspect.getsource(kind)))
+
+    assert private_names(ours) and not private_names(ours) & private_names(dasks)
 
 
 def test_no_other_module_takes_a_private_name_of_dasks():
     """It looks for imports, and for the attributes of anything but `self` that Dask's main classes have."""
-    allowed = {"dask_internals.py", "client_internals.py", "session/client.py", "cluster.py"}
+    allowed = {"dask_internals.py", "client_internals.py"}
     modules = ["distributed.worker", "distributed.utils", "dask.tokenize", "cloudpickle.cloudpickle"]
     owners = [Client, Cluster, Nanny, Scheduler, Worker, *map(importlib.import_module, modules)]
     private = {name for owner in owners for name in dir(owner) if name[0] == "_" and name[1:2] != "_"}

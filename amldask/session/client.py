@@ -1,7 +1,4 @@
-"""The Dask client that `connect()` and AMLCluster give: before it submits, the nodes get its code.
-
-It overrides private methods of Dask's, which `tests/test_dask_internals.py` holds to their signatures.
-"""
+"""The Dask client that `connect()` and AMLCluster give: before it submits, the nodes get its code."""
 
 from __future__ import annotations
 
@@ -12,13 +9,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection
 from functools import cache, partial, wraps
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from dask._task_spec import convert_legacy_graph
 from dask.utils import parse_timedelta, typename
 from distributed import Client
 
+from amldask.client_internals import HookedClient, send_on_stream
 from amldask.errors import AmlDaskError
 from amldask.model.words import held_by_old_code
 from amldask.session import RUN_VARIABLE
@@ -33,21 +29,7 @@ keys.follow_code()
 classes.keep_own_classes()
 
 
-def _after_code(method: Callable[..., Any]) -> Any:
-    """For a coroutine of Dask's that sends functions or objects outside a graph."""
-
-    @wraps(method)
-    async def with_code(self: SessionClient, /, *arguments: Any, **options: Any) -> Any:
-        if self._forwarding:
-            await asyncio.shield(self._forwarding)
-        if now := self._sender.pending(self):
-            await self._sender.send(self, now)
-        return await method(self, *arguments, **options)
-
-    return with_code
-
-
-class SessionClient(Client):
+class SessionClient(HookedClient):
     #: Dask would link to the dashboard at the scheduler's address, where it does not listen.
     _link: str | None = None
     _session: Session | None = None
@@ -64,14 +46,13 @@ class SessionClient(Client):
         self._queued: deque[LoadedCode | dict[str, Any]] = deque()
         self._forwarding: asyncio.Future[None] | None = None
 
-    async def _start(self, *arguments: Any, **options: Any) -> Any:
+    async def _before_start(self) -> None:
         """A cluster's `scheduler_address` is for clients with no key. Its key comes when it starts."""
         if self.cluster is not None:
             await self.cluster
             self.security = self.cluster.security
             self.connection_args = self.rpc.connection_args = self.security.get_connection_args("client")
             self.scheduler = self.rpc(self.cluster.scheduler_comm.address)
-        return await super()._start(*arguments, **options)
 
     @property
     def dashboard_link(self) -> str:
@@ -127,31 +108,21 @@ class SessionClient(Client):
         finally:
             keys.KEYS.submitting = False
 
-    def _graph_to_futures(self, expr: Any, keys: Any, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+    def _before_graph(self, graph: Callable[[], Any], wanted: Collection[Any]) -> None:
+        """The scheduler could not refuse: a future that this client has already would be finished at once."""
         self.send_code()
-        if self._sender.outdated:
-            self._refuse_outdated(expr, keys)
-        return super()._graph_to_futures(expr, keys, *arguments, **options)
+        held = self._sender.outdated and self._still_outdated(wanted)
+        if held and (reaching := keys.reach().among(held, graph(), self._type_of)):
+            raise AmlDaskError(held_by_old_code(reaching))
 
-    @_after_code
-    async def _run(self, function: Any, /, *arguments: Any, **options: Any) -> Any:
-        """Dask's own, with this process's working folder added to the one request that it makes."""
-        folder = {"folder": _working_folder()} if self._sender.is_ours else {}
-        scheduler = SimpleNamespace(broadcast=partial(self.scheduler.broadcast, **folder))  # type: ignore[union-attr]
-        return await Client._run(SimpleNamespace(scheduler=scheduler), function, *arguments, **options)  # type: ignore[arg-type]
+    async def _before_call(self) -> None:
+        if self._forwarding:
+            await asyncio.shield(self._forwarding)
+        if now := self._sender.pending(self):
+            await self._sender.send(self, now)
 
-    _run_on_scheduler = _after_code(Client._run_on_scheduler)
-    _scatter = _after_code(Client._scatter)
-    _retry = _after_code(Client._retry)
-    _register_worker_plugin = _after_code(Client._register_worker_plugin)
-    _register_scheduler_plugin = _after_code(Client._register_scheduler_plugin)
-
-    def _refuse_outdated(self, expr: Any, wanted: Collection[Any]) -> None:
-        """The scheduler could not: a future that this client has already would be finished at once."""
-        if held := self._still_outdated(wanted):
-            graph = convert_legacy_graph(dict(expr.__dask_graph__()))
-            if reaching := keys.reach().among(held, graph, self._type_of):
-                raise AmlDaskError(held_by_old_code(reaching))
+    def _run_options(self) -> dict[str, Any]:
+        return {"folder": _working_folder()} if self._sender.is_ours else {}
 
     def _type_of(self, key: Any) -> str:
         kind = getattr(self.futures.get(key), "type", None)
@@ -165,23 +136,24 @@ class SessionClient(Client):
 
     # The stream to the scheduler
 
-    async def _ensure_connected(self, timeout: float | None = None) -> None:
-        before = self.scheduler_comm
-        self._stream_handlers["amldask-code"] = partial(self._sender.hear, weakref.proxy(self))
-        await super()._ensure_connected(timeout)
-        if self.scheduler_comm is not before:
-            self._sender.connected(self)
+    def _message_handlers(self) -> dict[str, Callable[..., None]]:
+        return {"amldask-code": partial(self._sender.hear, weakref.proxy(self))}
 
-    def _send_to_scheduler(self, msg: dict[str, Any]) -> None:
-        if msg["op"] == "update-graph" and self._sender.is_ours:
-            msg.setdefault("folder", _working_folder())
-            msg["of_run"] = RUN_VARIABLE in os.environ
+    def _on_connection(self) -> None:
+        self._sender.connected(self)
+
+    def _holds_back(self, message: dict[str, Any]) -> bool:
+        """Messages queue behind code that is on its way."""
+        if message["op"] == "update-graph" and self._sender.is_ours:
+            message.setdefault("folder", _working_folder())
+            message["of_run"] = RUN_VARIABLE in os.environ
         if not (self._forwarding and self.status == "running"):
-            super()._send_to_scheduler(msg)
-        elif self.asynchronous:
-            self._queued.append(msg)
+            return False
+        if self.asynchronous:
+            self._queued.append(message)
         else:
-            self.loop.add_callback(self._send_to_scheduler, msg)  # type: ignore[union-attr]
+            self.loop.add_callback(self._offer, message)  # type: ignore[union-attr]
+        return True
 
     async def _forward(self) -> None:
         """Graphs whose code could not be sent fail with the reason."""
@@ -194,9 +166,9 @@ class SessionClient(Client):
                 elif error and entry["op"] == "update-graph":
                     for key in entry["keys"]:
                         if key in self.futures and self.futures[key].status == "pending":
-                            self._handle_task_erred(key, error)
+                            self._fail_future(key, error)
                 else:
-                    self._send_to_scheduler_safe(entry)
+                    send_on_stream(self, entry)
                 self._queued.popleft()
         finally:
             self._forwarding = None

@@ -8,7 +8,6 @@ from functools import partial
 from amldask.control.client import SchedulerClient
 from amldask.errors import AmlDaskError
 from amldask.model.protocol import WORK_TIME, CodeReply, CodeRequest
-from amldask.software.sync import plain_code
 
 #: Seconds for a change of code. Each of its steps has a shorter limit in the scheduler.
 CODE_TIME = 3600.0
@@ -16,6 +15,8 @@ CODE_TIME = 3600.0
 
 def send(client: SchedulerClient, request: CodeRequest, say: Callable[[str], None]) -> CodeReply:
     if client.about() is None:
+        from amldask.software.sync import plain_code  # It imports Dask.
+
         client.ask(partial(plain_code.send, bundles=request["bundles"]), CODE_TIME)
         return CodeReply()
     request = {**request, "work_time": WORK_TIME}
