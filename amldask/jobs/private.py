@@ -40,6 +40,7 @@ LAUNCHER_MODULES = (
     "relocate",
     "archive",
     "layers",
+    "file_events",
     "effects",
     "caller",
     "probe",

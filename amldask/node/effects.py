@@ -19,20 +19,9 @@ from typing import Any, Callable, Iterator, NamedTuple  # noqa: UP035
 from urllib.parse import unquote
 
 from . import dask_internals
+from .file_events import CHANGES
 from .messages import WRITES, Writes
 
-#: Python's audit events that change a file, each with the positions of the paths among its arguments.
-CHANGES = {
-    "open": (0,),
-    "os.mkdir": (0,),
-    "os.remove": (0,),
-    "os.rmdir": (0,),
-    "os.rename": (0, 1),
-    "os.truncate": (0,),
-    "os.link": (1,),
-    "os.symlink": (1,),
-    "shutil.rmtree": (0,),
-}
 #: Azure's libraries, and so adlfs, tell this logger of each request.
 AZURE_LOGGER = "azure.core.pipeline.policies.http_logging_policy"
 AZURE_WRITE = re.compile(
@@ -184,9 +173,8 @@ class Effects:
         for touched in callers if is_open else ():
             touched.has_opened = True
         for position in CHANGES[event]:
-            with suppress(
-                TypeError, ValueError, OSError
-            ):  # A file descriptor, or a path that the call refuses.
+            # A file descriptor, or a path that the call refuses.
+            with suppress(TypeError, ValueError, OSError):
                 path = os.path.realpath(os.fsdecode(arguments[position]))
                 if NO_DATA.match(path) or path.startswith(self.disks.dasks):
                     continue

@@ -9,8 +9,9 @@ from contextlib import suppress
 from typing import Any, Callable  # noqa: UP035
 
 from . import dask_internals
+from .file_events import EVENTS, paths_of
 from .messages import FOLDER_ANNOTATION
-from .watch import EVENTS, UNDER_A_DESCRIPTOR, Watch
+from .watch import Watch
 
 
 class Folders:
@@ -83,13 +84,9 @@ class Folders:
         return None
 
     def _check_path(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event in EVENTS and (reason := getattr(self._refusal, "reason", "")):
-            _, positions, under = EVENTS[event]
-            paths = ["." if arguments[position] is None else arguments[position] for position in positions]
-            is_relative = any(not isinstance(path, int) and not os.path.isabs(path) for path in paths)
-            is_anchored = under is not None and arguments[under] not in (-1, None)
-            if is_relative and not (is_anchored or sys._getframe(1).f_code.co_name in UNDER_A_DESCRIPTOR):
-                raise RuntimeError(reason)
+        reason = event in EVENTS and getattr(self._refusal, "reason", "")
+        if reason and not all(map(os.path.isabs, paths_of(event, arguments, sys._getframe(1)))):
+            raise RuntimeError(reason)
 
     def _leave(self, entered: bool = True) -> None:
         if entered:

@@ -14,29 +14,14 @@ import time
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import wraps
+from types import FrameType
 from typing import Any, Callable, Iterator  # noqa: UP035
 
 from .caller import describe
+from .file_events import EVENTS, paths_of
 from .rules import Rules, exists
 from .strays import Strays
 
-#: For each audit event: the check, the positions of its paths, and that of the descriptor they may be under.
-EVENTS: dict[str, tuple[str, tuple[int, ...], int | None]] = {
-    "open": ("read", (0,), None),
-    "sqlite3.connect": ("read", (0,), None),
-    "os.listdir": ("listing", (0,), None),
-    "os.scandir": ("listing", (0,), None),
-    "os.mkdir": ("write", (0,), 2),
-    "os.remove": ("write", (0,), 1),
-    "os.rmdir": ("write", (0,), 1),
-    "os.rename": ("write", (0, 1), 2),
-    "os.truncate": ("write", (0,), None),
-    "os.link": ("write", (1,), 3),
-    "os.symlink": ("write", (1,), 2),
-    "shutil.rmtree": ("write", (0,), None),
-}
-#: Functions of Python's that open a name under a folder's descriptor, which the event does not say.
-UNDER_A_DESCRIPTOR = ("_rmtree_safe_fd", "_rmtree_safe_fd_step", "_fwalk")
 #: Seconds for the caller to see what a task wrote on the share.
 VISIBLE_TIME = 120.0
 #: How a compiled library says that a file is missing or cannot be written, and what may be a path in that.
@@ -76,7 +61,7 @@ class Watch:
                     type(path) is str and path[:1] == "/" and not (path + "/").startswith(rules.watched)
                 )
                 if not (is_elsewhere and event == "open" and "zarr" not in modules):
-                    audit(event, arguments)
+                    audit(event, arguments, sys._getframe(1))
 
         sys.addaudithook(hook)
         for name in ("stat", "lstat"):  # They have no event, and libraries ask them before they list or open.
@@ -148,23 +133,17 @@ class Watch:
 
     # Python's calls
 
-    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        check, positions, under = EVENTS[event]
-        if under is not None and arguments[under] not in (-1, None):
-            return
+    def _audit(self, event: str, arguments: tuple[Any, ...], caller: FrameType) -> None:
+        check = EVENTS[event][0]
         if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
             check = "write"
-        for position in positions:
-            path = "." if arguments[position] is None else arguments[position]
-            if not isinstance(path, int):
-                self._check(check, os.fsdecode(path), event)
+        for path in paths_of(event, arguments, caller):
+            self._check(check, path, event)
 
     def _check(self, check: str, path: str, event: str) -> None:
-        if getattr(self._checking, "on", False) or not path or path == ":memory:":
+        if getattr(self._checking, "on", False) or not path:
             return
         is_relative = path[0] != "/"
-        if is_relative and event == "open" and sys._getframe(3).f_code.co_name in UNDER_A_DESCRIPTOR:
-            return
         with self._unchecked():
             if event == "os.mkdir" and os.path.isdir(path):
                 return
