@@ -24,6 +24,8 @@ from amldask.scheduler.state import Node, SessionState
 log = logging.getLogger("amldask")
 #: Seconds for a nanny to show that its node has outlived one of its workers.
 NANNY_TIMEOUT = 3.0
+#: Tasks that are looked at before anything else gets a turn.
+AT_A_TIME = 5000
 
 
 class BaseScheduler(dask_internals.HookedScheduler):

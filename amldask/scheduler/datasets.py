@@ -136,8 +136,9 @@ class Datasets(SchedulerPlugin):
         try:
             await self._usual["publish_put"](names=names, override=override, **request)
         finally:
-            for name in [name for name in names if published.get(name) is not before[name]]:
-                self._forget(name)
+            changed = [name for name in names if published.get(name) is not before[name]]
+            self._forget(changed)
+            for name in changed:
                 data = published[name]["data"]
                 keys = tuple(published[name]["keys"])
                 self.stored[name] = Dataset(name, keys, data.header, data.frames, self.script)
@@ -172,15 +173,16 @@ class Datasets(SchedulerPlugin):
 
     async def _delete(self, names: tuple[Any, ...], **request: Any) -> None:
         await self._usual["publish_delete"](names=names, **request)
+        self._forget(names)
         for name in names:
-            self._forget(name)
             await self.keeper.disk.after_deletions(partial(checked.remove, datasets.path(self.session, name)))
 
-    def _forget(self, name: Any) -> None:
-        for table in (self.stored, self._broken, self._unkept):
-            table.pop(name, None)
-        for names in (self._replaceable, self._restored, self._unchecked, self._unsaved):
-            names.discard(name)
+    def _forget(self, names: Collection[Any]) -> None:
+        for name in names:
+            for table in (self.stored, self._broken, self._unkept):
+                table.pop(name, None)
+        for among in (self._replaceable, self._restored, self._unchecked, self._unsaved):
+            among.difference_update(names)
         self._keys = {key for dataset in self.stored.values() for key in dataset.keys}
 
     # Keeping
@@ -199,8 +201,7 @@ class Datasets(SchedulerPlugin):
 
     def restart(self, scheduler: Any) -> None:
         """`client.restart()` has discarded every result."""
-        for name in list(self.stored):
-            self._forget(name)
+        self._forget(list(self.stored))
         dask_internals.published(self.scheduler).clear()
         self.keeper.disk.after_deletions(partial(datasets.remove_all, self.session))
 

@@ -14,7 +14,7 @@ from distributed.scheduler import TaskState
 
 from amldask.node.messages import WRITES
 from amldask.scheduler import dask_internals
-from amldask.scheduler.base import BaseScheduler
+from amldask.scheduler.base import AT_A_TIME, BaseScheduler
 from amldask.scheduler.demand import any_task
 from amldask.scheduler.keeper import Keeper, largest_result
 from amldask.scheduler.resume import Resume
@@ -23,8 +23,6 @@ from amldask.scheduler.resume import Resume
 #: that is quicker to compute again is not copied.
 COPY_RATE = 100e6
 PER_RESULT = 0.0005
-#: Tasks that are looked at before anything else gets a turn.
-AT_A_TIME = 5000
 
 
 class Progress(SchedulerPlugin):

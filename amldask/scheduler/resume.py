@@ -16,15 +16,13 @@ from distributed.scheduler import TaskState
 
 from amldask.model.graphs import computes, is_chosen
 from amldask.scheduler import dask_internals, reuse
-from amldask.scheduler.base import BaseScheduler
+from amldask.scheduler.base import AT_A_TIME, BaseScheduler
 from amldask.scheduler.disk import File
 from amldask.scheduler.keeper import Keeper
 from amldask.store import checked, files, kept, runs
 
 #: The size of the table of keys that a run has had. Two keys that share a bit only cost a reuse.
 SEEN_BITS = 2**27
-#: Tasks that are looked at before anything else gets a turn.
-AT_A_TIME = 5000
 
 
 @dataclass

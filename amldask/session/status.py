@@ -174,10 +174,11 @@ def _notes(session: Session) -> Iterator[str]:
     if stale := [job for job in _shown(session) if _state(session, job, True) == "stale"]:
         jobs = count(len(stale), "job")
         yield f"The scheduler of {jobs} is gone. `amldask down --session {name}` ends what is left."
-    if session.scheduler == "gone" and session.record and session.record.settings:
-        yield f"`amldask scheduler-up --session {name}` resumes it, with its limits and its spend."
     if session.scheduler == "gone" and session.record:
-        yield from filter(None, [stop.what_stays(name)])
+        if stays := stop.what_stays(name):
+            yield stays
+        elif session.record.settings:
+            yield f"`amldask scheduler-up --session {name}` resumes it, with its limits and its spend."
     for job in session.active():
         workers = snapshot.workers_of(job)
         if workers.empty and job.state is not State.LOST:
