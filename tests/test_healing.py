@@ -120,7 +120,6 @@ def test_a_run_outlives_its_pools_lifetime_only_while_it_needs_no_worker(task):
         client = amldask.connect()
         while client.nthreads():
             time.sleep(0.05)
-        time.sleep(5)
         print("still here", flush=True)
         client.submit(abs, -1).result()
     """

@@ -72,6 +72,33 @@ def test_a_running_task_holds_off_the_idle_limit_and_sleep(start):
     assert session.gather(running)
 
 
+def test_a_pools_end_stalls_a_session_only_once_a_task_waits(start):
+    session = start()
+    session.set_pool("cpu", 1, lifetime=HOUR)
+    session.wait(2 * HOUR, steps=4)
+    snapshot = session.snapshot()
+    assert not (session.live() or snapshot.starved or snapshot.stalled)
+
+    waiting = session.submit(abs, -1)
+    session.wait(1)
+    assert "lifetime is over" in session.snapshot().stalled and not waiting.done()
+
+
+def test_a_call_of_client_run_holds_off_sleep(start):
+    session = start(sleep_after=MINUTE)
+    session.set_pool("cpu", 1)
+    RELEASED.clear()
+    calling = session.loop.create_task(session.client.run(wait_off_the_loop, asynchronous=True))
+    session.until(lambda: session.scheduler.set_up.busy)
+
+    session.wait(10 * MINUTE, steps=10)
+    assert sizes(session) == [1]
+    RELEASED.set()
+    assert list(session.run(calling).values()) == [True]
+    session.wait(2 * MINUTE, steps=2)
+    assert not session.live()
+
+
 def test_the_idle_limit_counts_from_when_a_pool_joins(start):
     session = start(idle_timeout=10 * MINUTE)
     session.boots = False
@@ -316,6 +343,10 @@ def busy(session, job):
 
 def wait_for_release():
     return RELEASED.wait(60)
+
+
+async def wait_off_the_loop():
+    return await asyncio.to_thread(wait_for_release)
 
 
 class Unwelcome:

@@ -2,8 +2,6 @@
 
 import os
 import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import joblib
@@ -112,27 +110,9 @@ def test_a_repeat_that_fails_fails_tasks_and_buys_nothing(task):
         assert [len(pool["jobs"]) for pool in session_status(task)["pools"]] == [1]
 
 
-def test_a_session_stays_awake_under_a_call_and_past_the_limit_until_held_timeout(task):
+def test_a_session_stays_awake_past_the_limit_of_calls_until_held_timeout(task):
     task("pool-up", *SMALL)
-
-    async def slowly():
-        import asyncio
-
-        Path("called").touch()
-        while not os.path.exists("go"):
-            await asyncio.sleep(0.05)
-        return os.getpid()
-
     with connect() as client:
-        before = client.run(os.getpid)
-        with ThreadPoolExecutor() as thread:
-            calling = thread.submit(client.run, slowly)
-            until(Path("called").exists)
-            task("scheduler-up", "--sleep-after", 0.5)
-            time.sleep(1.5)  # Three of the scheduler's checks.
-            task("scheduler-up", "--sleep-after", "off")
-            Path("go").touch()
-            assert calling.result() == before
         client.run(len, bytes(2**26))
         task("scheduler-up", "--sleep-after", 1)
         assert "The session will not sleep" in warnings_sent(client)
