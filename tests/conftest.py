@@ -24,6 +24,8 @@ QUIET = {
     "OPENBLAS_NUM_THREADS": "1",
 }
 os.environ.update(QUIET)
+#: What a Nanny leaves in its process. A fixed seed would hide keys that differ between processes.
+FROM_A_NANNY = ("PYTHONHASHSEED", "MALLOC_TRIM_THRESHOLD_")
 # A shell's background job ignores Ctrl-C, and nohup a hang-up. So would every process that a test signals.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
@@ -102,7 +104,7 @@ def pytest_collection_finish():
 def private_machine(tmp_path, monkeypatch):
     """Gives each test its own home, state and folder, and fails it if anything tried to dial out."""
     for name in list(os.environ):
-        if name.startswith((*FOREIGN, "MLFLOW_")) and name not in QUIET:
+        if name.startswith((*FOREIGN, *FROM_A_NANNY, "MLFLOW_")) and name not in QUIET:
             monkeypatch.delenv(name)
     for name in ("home", "work", "guard"):
         (tmp_path / name).mkdir()
