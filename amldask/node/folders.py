@@ -84,7 +84,7 @@ class Folders:
         return None
 
     def _check_path(self, event: str, arguments: tuple[Any, ...]) -> None:
-        reason = event in EVENTS and getattr(self._refusal, "reason", "")
+        reason = getattr(self._refusal, "reason", "") if event in EVENTS else ""
         if reason and not all(map(os.path.isabs, paths_of(event, arguments, sys._getframe(1)))):
             raise RuntimeError(reason)
 
