@@ -24,6 +24,7 @@ QUIET = {
     "OPENBLAS_NUM_THREADS": "1",
 }
 os.environ.update(QUIET)
+gc.set_threshold(20_000)  # Looking for garbage at every 700 objects takes a fifth of the imports' time.
 #: What a Nanny leaves in its process. A fixed seed would hide keys that differ between processes.
 FROM_A_NANNY = ("PYTHONHASHSEED", "MALLOC_TRIM_THRESHOLD_")
 # A shell's background job ignores Ctrl-C, and nohup a hang-up. So would every process that a test signals.
@@ -35,7 +36,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-#: These start first, so that no process is left with a long test when the others have finished.
+#: These start first, and the quick ones last so that no process is left alone with a long test.
 SLOW = (
     "test_faults",
     "test_rehearse",
@@ -44,6 +45,8 @@ SLOW = (
     "test_main_job",
     "test_enforced",
     "test_limits",
+    "test_hung",
+    "test_tls",
 )
 
 
@@ -93,7 +96,7 @@ def pytest_collection_modifyitems(items):
         commands = {"task", "cli", "azure"} & set(item.fixturenames)
         if item.path.stem.removeprefix("test_") in QUICK and not commands:
             item.add_marker("quick")
-    items.sort(key=lambda item: item.path.stem not in SLOW)
+    items.sort(key=lambda item: (item.path.stem not in SLOW, bool(item.get_closest_marker("quick"))))
 
 
 def pytest_collection_finish():
