@@ -1,11 +1,13 @@
-"""The dashboard opens in a real browser through a proxy that adds a path, as Jupyter's does."""
+"""The dashboard opens in a real browser through a proxy like Jupyter's, and for no other login."""
 
 import asyncio
+import os
+import subprocess
 
 from tornado import httpclient, web, websocket
 
 from tests.browser import chromium
-from tests.needs import need_program
+from tests.needs import need, need_program
 from tests.support import free_port, scheduler_process
 
 
@@ -73,3 +75,17 @@ def test_the_link_follows_the_setting_and_both_page_and_websocket_open(azure, ta
     assert listening == {("127.0.0.2", int(started["scheduler"].rpartition(":")[2])), ("127.0.0.1", port)}
     answers = asyncio.run(browse(started["dashboard"], proxy_port))
     assert set(answers.values()) == {200} and any("bokeh" in path for path in answers)
+
+
+def test_it_opens_for_its_user_and_for_services_but_not_for_another_login(task):
+    need(os.geteuid() == 0, "only root can act as another user")
+    task("scheduler-up", "--dashboard-port", port := free_port())
+    request = r"GET /info/main/logs.html HTTP/1.0\r\n\r\n"
+    script = f"exec 3<> /dev/tcp/127.0.0.1/{port}; printf '{request}' >&3; cat <&3"
+
+    def page(user):
+        return subprocess.check_output(["bash", "-c", script], user=user, cwd="/", text=True, timeout=60)
+
+    assert "200 OK" in page(0) and "200 OK" in page(33)
+    for login in (1000, 65534):
+        assert page(login).startswith("HTTP/1.1 403") and "another user's" in page(login)

@@ -1,5 +1,6 @@
 """With no settings nobody else gets in, and the key is nowhere that a reader of the workspace could see."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -144,14 +145,14 @@ def test_a_plain_client_works_for_its_own_user_whatever_others_send(azure, task)
 
 
 def test_a_connection_that_its_caller_has_closed_belongs_to_nobody():
-    from amldask.scheduler.listener import _is_own_user
+    from amldask.scheduler.callers import user_of
 
     with socket.create_server(("127.0.0.1", 0)) as server:
         caller = socket.create_connection(server.getsockname())
         with server.accept()[0] as accepted:
-            assert _is_own_user(accepted)
+            assert asyncio.run(user_of(accepted)) == os.geteuid()
             caller.close()
-            assert not _is_own_user(accepted)
+            assert asyncio.run(user_of(accepted)) is None
 
 
 def test_later_jobs_reuse_the_upload_and_down_deletes_every_copy(azure, task):

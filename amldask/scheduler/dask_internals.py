@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import time
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -302,6 +302,18 @@ def on_close(comm: Any, callback: Callable[[], None]) -> None:
         callback()
 
     stream.set_close_callback(closed)
+
+
+def check_http_callers(scheduler: Scheduler, admits: Callable[[Any], Awaitable[bool]]) -> None:
+    """The scheduler's HTTP server reads nothing from a new stream unless `admits(stream)`."""
+    server: Any = scheduler.http_server
+    serve = server.handle_stream
+
+    async def handle_stream(stream: Any, address: Any) -> None:
+        if await admits(stream):
+            serve(stream, address)
+
+    server.handle_stream = handle_stream
 
 
 class LazyDashboard:

@@ -10,17 +10,16 @@ import logging
 import os
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from distributed.comm.addressing import unparse_host_port
 from distributed.comm.tcp import TCP
 from distributed.core import error_message
 
-from amldask.control.ports import is_this_machine, plain_address
+from amldask.control.ports import plain_address
 from amldask.node.messages import NO_KEY
+from amldask.scheduler import callers
 from amldask.scheduler.dask_internals import RawListener
 
 log = logging.getLogger("amldask")
@@ -31,12 +30,6 @@ REFUSAL_TIME = 5.0
 REFUSAL_READS = 16
 #: The first byte of a TLS handshake. Dask's own begins with its length, which is never that.
 TLS_HANDSHAKE = b"\x16"
-#: As the kernel numbers a connection's states.
-ESTABLISHED = 1
-#: What precedes an IPv4 address on an IPv6 socket.
-MAPPED = bytes(10) + b"\xff\xff"
-#: The kernel's table may skip a row while other connections come and go.
-READINGS = 3
 REFUSAL = (
     f"{NO_KEY} Without it, only the scheduler's own user gets in, on the scheduler's machine. Submit or "
     "render jobs there while the session is live, or start a session that is open to all with --no-tls."
@@ -52,10 +45,6 @@ NEEDS_CONNECT = (
 
 
 class Listener(RawListener):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._lookups = ThreadPoolExecutor(1, "amldask-owner")
-
     async def accept(self, stream: Any, address: Any) -> None:
         try:
             first = await asyncio.wait_for(_first_byte(stream.socket), GREETING_TIME)
@@ -79,7 +68,7 @@ class Listener(RawListener):
         await self.serve_secure(await handshake, address)
 
     async def _serve_plain(self, stream: Any, address: Any) -> None:
-        is_own = await asyncio.get_running_loop().run_in_executor(self._lookups, _is_own_user, stream.socket)
+        is_own = await callers.user_of(stream.socket) == os.geteuid()
         peer = f"tcp://{unparse_host_port(*address[:2])}"
         comm = TCP(stream, plain_address(self.listen_address), peer, self.deserialize)
         comm.allow_offload = self.allow_offload
@@ -129,37 +118,3 @@ async def _refuse(comm: Any) -> None:
     await comm.write({**error, "status": "uncaught-error", "message": REFUSAL, "time": time.time()})
     for _ in range(REFUSAL_READS):  # Closing on unread bytes would reset the connection, and lose the answer.
         await comm.stream.read_bytes(2**16, partial=True)
-
-
-def _is_own_user(connection: socket.socket) -> bool:
-    """Whether a process of this user's holds the other end.
-
-    A closed end shows as root's, and its port may pass to another process, so both ends must be established.
-    """
-    try:
-        here, there = connection.getsockname(), connection.getpeername()
-        if not is_this_machine(f"{there[0]}:0"):
-            return False
-        for _ in range(READINGS):
-            if (owner := _owner(there, here)) is not None:
-                state = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0]
-                return owner == os.geteuid() and state == ESTABLISHED
-    except OSError:
-        pass
-    return False
-
-
-def _owner(local: tuple[str, int], remote: tuple[str, int]) -> int | None:
-    """The user id of this machine's established socket with these two ends."""
-    for table, prefix in ((Path("/proc/net/tcp"), b""), (Path("/proc/net/tcp6"), MAPPED)):
-        wanted = f" {_as_listed(local, prefix)} {_as_listed(remote, prefix)} {ESTABLISHED:02X} "
-        with suppress(FileNotFoundError), open(table) as rows:
-            for row in rows:
-                if wanted in row:
-                    return int(row.split()[7])
-    return None
-
-
-def _as_listed(end: tuple[str, int], prefix: bytes) -> str:
-    words = memoryview(prefix + socket.inet_aton(end[0])).cast("I")
-    return "".join(f"{word:08X}" for word in words) + f":{end[1]:04X}"

@@ -17,7 +17,7 @@ from amldask.model.graphs import computes
 from amldask.model.job import Job, Reason, State
 from amldask.model.protocol import PROTOCOL, About
 from amldask.node.messages import FOLDER_ANNOTATION, Origin
-from amldask.scheduler import dask_internals, listener, memory
+from amldask.scheduler import dashboard, dask_internals, listener, memory
 from amldask.scheduler.base import BaseScheduler
 from amldask.scheduler.datasets import Datasets
 from amldask.scheduler.failures import Failures
@@ -56,6 +56,7 @@ class SessionScheduler(BaseScheduler):
         self.out_of_memory = memory.OutOfMemory(self)
         self.set_up = SetUp(self)
         dask_internals.LazyDashboard(self)
+        dask_internals.check_http_callers(self, dashboard.admits)
 
     async def listen(self, address: Any = None, allow_offload: bool = True, **options: Any) -> None:  # type: ignore[override]
         if not self.security.require_encryption:
