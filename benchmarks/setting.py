@@ -25,10 +25,11 @@ SHARED = ("dask", "distributed", "azure-ai-ml", "numpy", "pandas", "pyarrow")
 def install_peers():
     wanted = ["amlhpc==0.7.0", "dask-jobqueue", *(f"{name}=={version(name)}" for name in SHARED)]
     stamp = PEERS.parent / "installed"
-    if not stamp.exists() or stamp.read_text() != str(wanted):
+    contents = str([sys.version, *wanted])
+    if not stamp.exists() or stamp.read_text() != contents:
         subprocess.run([sys.executable, "-m", "venv", "--clear", PEERS.parent], check=True)
         subprocess.run([PEERS / "pip", "install", "--quiet", *wanted], check=True)
-        stamp.write_text(str(wanted))
+        stamp.write_text(contents)
 
 
 def isolate():
