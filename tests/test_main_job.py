@@ -47,6 +47,7 @@ def test_flights_run_on_two_pools_through_the_sdk(azure, task):
     ended = task.json("down")
     assert sorted(ended["ended"]) == sorted(azure.jobs) and ended["remaining"] == []
     assert azure.live_jobs() == []
+    assert not any("handshake" in job.log() for job in azure.jobs.values())
     until(lambda: not own_processes())
 
 

@@ -10,7 +10,9 @@ import asyncio
 import base64
 import importlib
 import json
+import logging
 import os
+import ssl
 import sys
 import threading
 from functools import partial
@@ -84,6 +86,16 @@ def fail_start(worker: Any, error: Exception) -> None:
             raise error
 
     worker._pending_plugins = (FailStart(),)
+
+
+def ignore_silent_callers() -> None:
+    """The scheduler connects and hangs up, to see that a port is open. Dask would log a failed handshake."""
+    logging.getLogger("distributed.comm.tcp").addFilter(_is_more_than_a_hang_up)
+
+
+def _is_more_than_a_hang_up(entry: logging.LogRecord) -> bool:
+    is_handshake = "TLS handshake failed" in str(entry.msg)
+    return not (is_handshake and any(isinstance(argument, ssl.SSLEOFError) for argument in entry.args or ()))
 
 
 def close_http_server(worker: Any) -> None:

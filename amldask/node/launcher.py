@@ -126,6 +126,7 @@ class Launcher:
         if method == "forkserver":
             start_fork_server(["numpy", "pandas"] if self.layout.processes > 2 else [])
         self.security = key.security(self.key)
+        dask_internals.ignore_silent_callers()
 
     def room(self, cores: int, memory: int) -> tuple[int, int]:
         """What the workers get of the node."""

@@ -46,6 +46,7 @@ def _set_up(worker: Any, origin: Origin) -> None:
     if "numpy.random" in sys.modules:  # Forked workers would all draw the same numbers.
         sys.modules["numpy.random"].seed()
     openssl.isolate_errors()
+    dask_internals.ignore_silent_callers()
     dask_internals.close_http_server(worker)  # Nothing may reach it, and its port is outside the range.
     life.mark_as_dasks(set(map(int, os.listdir("/proc/self/task"))) - {os.getpid()})
     worker.handlers["amldask_stacks"] = lambda: hung.own_stacks(worker)
