@@ -9,7 +9,7 @@ from amldask.cli.command import ALL, JSON, Failure, Flag, command, timeout_secon
 from amldask.cli.output import confirm, name_backend, print_json, say, show
 from amldask.errors import AmlDaskError
 from amldask.model.words import count
-from amldask.settings import Settings
+from amldask.settings import Settings, Workspace
 
 if TYPE_CHECKING:
     from amldask.session.lookup import Lookup
@@ -49,6 +49,9 @@ def down(
     def result() -> dict[str, list[str]]:
         return {"ended": outcome.ended, "remaining": list(outcome.remaining)}
 
+    def workspace() -> Workspace | None:
+        return sessions[0].backend.workspace if len(sessions) == 1 else lookup.workspace
+
     def end(chosen: list[Session], discard: bool = True) -> None:
         believed_live.extend(job.name for session in chosen for job in session.live if not pool)
         for session in chosen if pool else ():
@@ -67,6 +70,8 @@ def down(
             sessions = sessions if all or len(sessions) == 1 else []
             if not all:
                 only(lookup.running(), " or take all with --all")
+        if is_known := bool(sessions):
+            name_backend(workspace())
         end(sessions)
         if not (named or orphans or (pool and sessions and not all)):
             done = {(each.name, each.owner) for each in sessions}
@@ -103,8 +108,8 @@ def down(
     outcome.problems += [how["mistake"]] if "mistake" in how else []
     if lookup.error:
         outcome.problems.append(f"Whether you have other sessions is unknown. {lookup.error}")
-    workspace = sessions[0].backend.workspace if len(sessions) == 1 else lookup.workspace
-    name_backend(workspace)
+    if not is_known:
+        name_backend(workspace())
     complaint = outcome.complaint(wait)
     for name in () if json else outcome.ended:
         show(f"Job {name} has ended.")
@@ -112,9 +117,9 @@ def down(
         if line := session.closing_line((lambda job: job.is_in(str(pool))) if pool else None):
             say(line)
     if complaint:
-        raise Failure(complaint, result(), workspace)
+        raise Failure(complaint, result(), workspace())
     if json:
-        print_json(workspace, result())
+        print_json(workspace(), result())
     elif outcome.remaining:
         show(f"Asked {count(len(outcome.remaining), 'job')} to end; `amldask status` shows when they have.")
     elif not outcome.ended:

@@ -46,16 +46,17 @@ def name_backend(workspace: Workspace | None) -> None:
         say(LOCAL_NOTICE)
 
 
-def progress_line(prefix: str) -> Callable[[str], None]:
-    """Shows each step of a wait with the time so far. Steps that come in a rush are passed over."""
-    began, last = time.monotonic(), (0.0, "")
+def progress_line(prefix: str, began: float | None = None) -> Callable[[str], None]:
+    """Shows each step of a wait with the time since `began`. Steps that come in a rush are passed over."""
+    start = began or time.monotonic()
+    last = 0.0, ""
 
     def tell(text: str) -> None:
         nonlocal last
         now, counts = time.monotonic(), re.match(r"([\d,]+) of ([\d,]+) ", text)
         if not counts or counts[1] == counts[2] or now - last[0] >= 1 or not last[1][:1].isdigit():
             last = now, text
-            say(f"{prefix}{text} ({now - began:.0f}s)")
+            say(f"{prefix}{text} ({now - start:.0f}s)")
 
     return tell
 

@@ -105,7 +105,7 @@ def pool_up(settings: Settings, timeout: str | None, no_wait: bool, json: bool) 
             got = wait.size_of(session, session.active(added.pool))._replace(nodes=added.nodes)
         else:
             got = wait.wait_for_pool(
-                session, added, seconds, say, progress_line(f"Pool {added.pool}: "), began
+                session, added, seconds, say, progress_line(f"Pool {added.pool}: ", began), began
             )
     except KeyboardInterrupt:
         if added.session:
