@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 from tests import guard
 from tests.forked import ForkedCli, Zygote, forking_schedulers
 from tests.standin import StandIn
-from tests.support import FOREIGN, Cli, commit, own_processes
+from tests.support import FOREIGN, Cli, commit, own_processes, seeds_of_commit
 
 ISOLATED = guard.install()
 
@@ -51,7 +51,9 @@ SLOW = (
 
 
 #: The tests whose seeds come from the commit.
-SEEDED = ("test_the_same_answer_as_in_one_process", "test_after_any_sequence", "test_a_guides_examples_run")
+SEEDED = ("test_the_same_answer_as_in_one_process", "test_after_any_sequence")
+#: How many of the other slow tests each commit picks.
+PICKED = 2
 #: Tests that start no cluster are in these files, and use none of the fixtures that run commands.
 QUICK = (
     "binding",
@@ -79,12 +81,29 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "slow: further seeds, cases or examples, which scripts/test leaves out by default"
     )
+    config.addinivalue_line("markers", "picked: a slow test that runs by default at this commit")
     config.addinivalue_line("markers", "shared_folder: the stand-in's nodes see this test's tmp_path")
+
+
+def is_seeded(test):
+    return any(name in test.nodeid for name in SEEDED)
+
+
+def pick_slow_tests(items):
+    """So that over time CI runs them all."""
+    slow = {item.nodeid: item for item in items if item.get_closest_marker("slow") and not is_seeded(item)}
+    for name in seeds_of_commit(sorted(slow), min(PICKED, len(slow))):
+        slow[name].add_marker("picked")
+
+
+def turn(item):
+    is_long = item.path.stem in SLOW or item.get_closest_marker("slow")
+    return 0 if is_long else 2 if item.get_closest_marker("quick") else 1
 
 
 def pytest_terminal_summary(terminalreporter):
     reports = [report for kind in ("passed", "failed") for report in terminalreporter.stats.get(kind, ())]
-    seeded = sorted(report.nodeid for report in reports if any(name in report.nodeid for name in SEEDED))
+    seeded = sorted(report.nodeid for report in reports if "picked" in report.keywords or is_seeded(report))
     if seeded:
         terminalreporter.write_line(f"Seeds, from TEST_COMMIT={commit()}:")
         terminalreporter.write_line("\n".join(seeded))
@@ -92,11 +111,12 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    pick_slow_tests(items)
     for item in items:
         commands = {"task", "cli", "azure"} & set(item.fixturenames)
         if item.path.stem.removeprefix("test_") in QUICK and not commands:
             item.add_marker("quick")
-    items.sort(key=lambda item: (item.path.stem not in SLOW, bool(item.get_closest_marker("quick"))))
+    items.sort(key=turn)
 
 
 def pytest_collection_finish():

@@ -13,17 +13,16 @@ import pytest
 
 from amldask.cli.tasks import namespace
 from amldask.session import LOCAL_NOTICE
-from tests.support import BIN, ROOT, seeds_of_commit, write
+from tests.support import BIN, ROOT, write
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 #: `test_header.py` runs the files that these two show.
 ELSEWHERE = ("one-file", "schedule")
 GUIDES = [page for page in sorted((ROOT / "docs/guides").glob("*.md")) if page.stem not in ELSEWHERE]
-TODAYS = seeds_of_commit(GUIDES, 2)
 RUN = [
     ROOT / "README.md",
     ROOT / "docs/quickstart.md",
-    *(pytest.param(page, marks=() if page in TODAYS else pytest.mark.slow) for page in GUIDES),
+    *(pytest.param(page, marks=pytest.mark.slow) for page in GUIDES),
 ]
 #: Commands that set the reader's machine up, or that need real Azure.
 NOT_RUN = ("pip ", "python -m ", "source ", "read ", "az ")

@@ -148,7 +148,8 @@ def test_a_restarted_job_has_none_of_its_earlier_files_and_zarr_stores_are_whole
 
     lines = running.finish().stdout.splitlines()
     assert lines[-4:] == ["NoneType 6", "NoneType 6", "RuntimeError 0", "['b.zarr']"]
-    assert sorted(os.listdir("amldask-results/again/outputs")) == ["b.zarr", "dask-report.html"]
+    outputs = sorted(os.listdir("amldask-results/again/outputs"))
+    assert outputs == ["amldask-errors.jsonl", "b.zarr", "dask-report.html"]
 
 
 def test_a_mount_that_needs_an_identity_is_asked_for_only_where_a_refusal_can_be_mended(azure, task):
