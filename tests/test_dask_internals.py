@@ -2,15 +2,18 @@
 
 import ast
 import asyncio
+import gc
 import importlib
 import inspect
 import os
 import pickle
 import re
+import socket
 import subprocess
 import sys
 import threading
 import time
+import weakref
 from types import SimpleNamespace
 
 import cloudpickle
@@ -132,10 +135,11 @@ async def test_measuring_and_copying_a_result(scheduler):
 
 @on_a_scheduler
 async def test_forget_stolen(scheduler):
-    kept = scheduler.extensions["stealing"].in_flight_tasks
-    kept["worker"] += 0
+    stealing = scheduler.extensions["stealing"]
+    stealing.in_flight_tasks["worker"] += 0
+    stealing.in_flight_occupancy["worker"] += 0
     dask_internals.forget_stolen(scheduler, "worker")
-    assert not kept
+    assert not (stealing.in_flight_tasks or stealing.in_flight_occupancy)
 
 
 @on_a_scheduler
@@ -165,6 +169,27 @@ async def test_on_close(scheduler):
     await called.wait()
     comm.abort()
     assert await closed
+
+
+def test_a_connection_whose_write_failed_is_freed():
+    async def main():
+        async with HookedScheduler(**PLACE) as scheduler:
+            served = asyncio.Future()
+
+            async def fail(comm):
+                comm.stream.socket.shutdown(socket.SHUT_WR)
+                await comm.write({})
+                served.set_result(weakref.ref(comm))
+
+            scheduler.handlers["fail"] = fail
+            await (caller := await connect(scheduler.address)).write({"op": "fail"})
+            freed = await asyncio.wait_for(served, 60)
+            caller.abort()
+        return freed
+
+    freed = asyncio.run(main())
+    gc.collect()
+    assert freed() is None
 
 
 def test_lazy_dashboard():

@@ -70,6 +70,13 @@ class HookedScheduler(Scheduler):
         self.check_graph(graph["dsk"], graph["keys"], graph["client"], bool(graph.get("actors")))
         return super()._create_taskstate_from_graph(**graph)
 
+    async def _handle_comm(self, comm: Any) -> None:
+        """After a failed write, Dask's finaliser holds the error, and so for ever the connection itself."""
+        try:
+            await super()._handle_comm(comm)
+        finally:
+            comm._finalizer.detach()
+
     def _task_to_msg(self, ts: TaskState) -> dict[str, Any]:
         message = super()._task_to_msg(ts)
         if refusal := self.refusal(ts):
@@ -281,6 +288,7 @@ def forget_stolen(scheduler: Scheduler, worker: WorkerState) -> None:
     """Work stealing would keep every worker that it ever saw, which adds up in an adaptive pool."""
     if stealing := scheduler.extensions.get("stealing"):
         stealing.in_flight_tasks.pop(worker, None)
+        stealing.in_flight_occupancy.pop(worker, None)
 
 
 def keep_status_subscriber(scheduler: Scheduler) -> None:
