@@ -6,6 +6,11 @@ import sys
 import time
 from pathlib import Path
 
+#: Seconds for both workers to join.
+JOIN_TIME = 30
+#: With OpenSSL 3.2 or later, a LocalCluster with TLS loses connections without it.
+OPENSSL_FIX = "from amldask.node.openssl import isolate_errors\nisolate_errors()"
+
 
 def two_workers(kind):
     if kind == "amldask":
@@ -15,9 +20,10 @@ def two_workers(kind):
     if kind == "local":
         from distributed import LocalCluster
 
+        exec(OPENSSL_FIX)
         has_tls = os.environ.get("AMLDASK_TLS") != "off"  # As the other side has.
         place = {"host": "127.0.0.1", "dashboard_address": None, "security": has_tls or None}
-        return LocalCluster(n_workers=2, threads_per_worker=1, **place)
+        return LocalCluster(n_workers=2, threads_per_worker=1, preload=[OPENSSL_FIX], **place)
     from dask_jobqueue.local import LocalCluster
 
     return LocalCluster(n_workers=2, cores=1, memory="4GB", scheduler_options={"host": "127.0.0.1"})
@@ -26,7 +32,7 @@ def two_workers(kind):
 def first(kind):
     """The time of day at which both nodes have joined and a result is back."""
     with two_workers(kind) as cluster, cluster.get_client() as client:
-        client.wait_for_workers(2)
+        client.wait_for_workers(2, timeout=JOIN_TIME)
         assert client.submit(abs, -1).result() == 1
         return time.time()
 
@@ -49,7 +55,7 @@ def rate(address, threads):
 def repeated(kind, work):
     """Does the work once for each line of input, and prints how long it took."""
     with two_workers(kind) as cluster, cluster.get_client() as client:
-        client.wait_for_workers(2)
+        client.wait_for_workers(2, timeout=JOIN_TIME)
         for _ in sys.stdin:
             began = time.perf_counter()
             work(client)

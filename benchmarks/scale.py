@@ -17,7 +17,7 @@ from benchmarks import setting
 from tests.support import ROOT, Cli, scheduler_process, until
 
 PROCESSES, IDLE_SECONDS = 32, 30
-PASSING_ON = ("RawListener._handle_stream", "RawListener.serve_secure")
+PASSING_ON = ("RawListener._handle_stream", "RawListener.serve_secure", "HookedScheduler._handle_comm")
 amldask = Cli()
 
 
