@@ -42,8 +42,8 @@ def test_a_cluster_scales_computes_and_ends_what_it_made(azure, task):
         cluster.scale(0, pool="big")
         assert not client.nthreads()
         assert client.gather(futures) == list(range(20))
-        logs = cluster.get_logs()
-        assert "is up" in logs["Scheduler"] and "stopped" in logs[f"{next(iter(azure.jobs))}:1"]
+        assert "is up" in cluster.get_logs()["Scheduler"]
+        until(lambda: "stopped" in cluster.get_logs()[f"{next(iter(azure.jobs))}:1"])
     cluster.close()
     assert azure.live_jobs() == [] and len(cluster.get_logs()) == 4
     assert [each["session"] for each in task.json("status", "--all")["sessions"]] == [bystander]
