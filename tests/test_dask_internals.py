@@ -361,6 +361,15 @@ async def test_a_nannys_ports_and_its_closing(scheduler):
 
 
 @on_a_scheduler
+async def test_a_nanny_that_skips_its_own_measurements_still_watches_its_workers_memory(scheduler):
+    nanny = Nanny(scheduler.address, nthreads=1, memory_limit="1GB", **PLACE)
+    on_nodes.skip_own_measurements(nanny)
+    async with nanny:
+        running = {name for name, callback in nanny.periodic_callbacks.items() if callback.is_running()}
+    assert running == {"memory_monitor", "shift_counters"}
+
+
+@on_a_scheduler
 async def test_fail_start(scheduler):
     with pytest.raises(RuntimeError) as raised:
         await Worker(scheduler.address, preload=preload("on_nodes.fail_start(worker, KeyError(7))"), **PLACE)

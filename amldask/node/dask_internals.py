@@ -67,6 +67,12 @@ def set_later_worker_ports(nanny: Any, ports: list[int]) -> None:
     nanny.process.worker_kwargs["port"] = ports
 
 
+def skip_own_measurements(nanny: Any) -> None:
+    """For a nanny that has not started. Each would time its loop 50 times a second, which nothing reads."""
+    for name in ("tick", "ticks", "monitor"):
+        del nanny.periodic_callbacks[name]
+
+
 def is_closed(nanny: Any) -> bool:
     return bool(nanny.status.name == "closed")
 

@@ -185,10 +185,11 @@ class Launcher:
                 await self.identify(min(30, max(1, began + self.timeout - time.monotonic())), code=1)
                 break
             except OSError as error:
-                if time.monotonic() - began > self.timeout:
+                waited = time.monotonic() - began
+                if waited > self.timeout:
                     problem = f"No scheduler answers at {self.spec['scheduler']} ({error})."
                     raise Stop(f"{problem} {self.unreachable}", 1, "scheduler") from None
-                await asyncio.sleep(0.5)
+                await asyncio.sleep(min(0.02 + waited / 10, 0.5))  # It may be starting as this node is.
         if self.managed and self.spec["archive"] and not self.spec["script"]:
             self.layers = Layers(self.spec, self.job, self.rank, self.security, self.scratch)
             await self.layers.start()
@@ -267,6 +268,7 @@ class Launcher:
         self.living = asyncio.ensure_future(self.life.watch())
         for nanny in self.nannies:
             nanny.handlers["amldask_quiet"] = self.life.quiet
+            dask_internals.skip_own_measurements(nanny)
 
     def watched_processes(self) -> dict[int, bool]:
         """Each with whether its first thread is Dask's."""
