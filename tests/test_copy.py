@@ -26,7 +26,7 @@ from amldask.software.copy.archive import Contents
 from amldask.software.copy import copying
 contents, said = Contents(), []
 archive = copying.saved(contents, pathlib.Path("..").absolute(), said.append)
-print(json.dumps({"archive": archive, "said": " ".join(said), "summary": contents.summary()}))
+print(json.dumps({"archive": archive, "said": " ".join(said), "summary": contents.summary}))
 """
 #: What a launcher does with a copy before it starts workers. A new process then runs the test's program.
 BOOT = """

@@ -278,8 +278,8 @@ class Scaling:
         if not self.as_one_job:
             sync.follow_new_copy(self.session, self._contents, self.say)
             chain = Chain(self.session.name, spec.pool, archive["sha256"] if archive else "")
-            if chain.contents() != (summary := self._contents.summary()):
-                chain.reset(summary)
+            if chain.contents() != self._contents.summary:
+                chain.reset(self._contents.summary)
         return spec.with_uploads(archive=archive)
 
     def _prepare(self, have: int, live: bool) -> tuple[Sizing, Stored, JobSpec]:

@@ -46,13 +46,13 @@ def sync(session: Session, say: Say, folder: Path | None = None) -> list[str]:
         bundles = _modules(session) + [bundling.pack_folder(each) for each in folders]
         began, changes = time.time(), Changes(session, say)
         pools = [pool for pool in session.pools.values() if pool.wanted.spec and not pool.ended]
-        copies = [pool for pool in pools if _chain(session, pool).contents()]
+        copies = {pool.key: copy for pool in pools if (copy := _chain(session, pool).contents())}
         if copies:
             contents = archive.Contents()
-            for pool in copies:
-                _check_alike(_chain(session, pool).contents() or {}, contents)
+            for copy in copies.values():
+                _check_alike(copy, contents)
             changes.add_layers(contents)
-        for pool in [pool for pool in pools if pool not in copies]:
+        for pool in [pool for pool in pools if pool.key not in copies]:
             changes.add_uncopied(pool)
         reply = sending.send(session.client, {**changes.request, "bundles": bundles}, say)
         _stamp(session).parent.mkdir(exist_ok=True)
@@ -84,7 +84,7 @@ class Changes:
 
     def add_layers(self, contents: archive.Contents) -> None:
         """One for each copy of this environment that differs. An ended pool's results may still be held."""
-        now = contents.summary()
+        now = contents.summary
         for pool in self.session.pools.values():
             chain = _chain(self.session, pool)
             before = chain.contents()
@@ -95,9 +95,7 @@ class Changes:
             if not (new or removed):
                 continue
             self._describe(before["files"], now["files"], [*new, *removed], contents.environment)
-            sha256, length = archive.pack(
-                contents.files, [] if self.local else new, chain.file(len(chain.layers()))
-            )
+            sha256, length = contents.pack_layer([] if self.local else new, chain.file(len(chain.layers())))
             layer = Layer(sha256=sha256, size=length, roots=contents.environment.roots, removed=removed)
             chain.stage(now)
             self.request["layers"].append(StagedLayer(pool=pool.name, archive=_archive(pool), layer=layer))
@@ -157,7 +155,7 @@ def _modules(session: Session) -> list[Bundle]:
 
 def _unlike(before: dict[str, Any], contents: archive.Contents) -> str:
     """Why no layer could turn that copy into this environment. Empty if one can."""
-    now = contents.summary()
+    now = contents.summary
     for key, what in (("prefix", "environment"), ("python", "Python")):
         if before[key] != now[key]:
             return f"The nodes run a copy of the {what} {before[key]}, and yours is {now[key]}."

@@ -70,6 +70,7 @@ class Contents:
         manifest = _manifest(self.environment, self.files, [])
         return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
+    @cached_property
     def summary(self) -> dict[str, Any]:
         """What `sync` compares with. A layer can change `files`, and nothing else of it."""
         own = self.environment
@@ -104,6 +105,11 @@ class Contents:
         self.remember()
         return packed
 
+    def pack_layer(self, paths: Collection[str], target: Path) -> tuple[str, int]:
+        """Packs these paths, with the digest of all that nodes must have once they are applied."""
+        manifest = _manifest(self.environment, self.files, paths)
+        return _write(self.files, manifest, {}, target, lambda done: None)
+
 
 def can_be_copied() -> bool:
     with suppress(AmlDaskError, OSError):
@@ -132,14 +138,6 @@ def _list(environment: Environment) -> tuple[dict[str, str], int]:
                     f"data in its .amlignore. {INSTEAD}"
                 )
     return entries, total
-
-
-def pack(entries: dict[str, str], paths: Collection[str], target: Path) -> tuple[str, int]:
-    """Packs a layer of these paths, and returns its hash and size.
-
-    `entries` is all of `Contents.files`, since the layer tells nodes what they must have once it is applied.
-    """
-    return _write(entries, _manifest(Environment(), entries, paths), {}, target, lambda done: None)
 
 
 def _manifest(own: Environment, entries: dict[str, str], paths: Collection[str]) -> Manifest:
