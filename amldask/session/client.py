@@ -42,6 +42,7 @@ class SessionClient(HookedClient):
 
     def _set_up(self) -> None:
         self._sender = Sender()
+        self._graphs_are_of_run = RUN_VARIABLE in os.environ
         #: On its own loop a client cannot wait, so code and the messages that follow it are queued.
         self._queued: deque[LoadedCode | dict[str, Any]] = deque()
         self._forwarding: asyncio.Future[None] | None = None
@@ -146,7 +147,7 @@ class SessionClient(HookedClient):
         """Messages queue behind code that is on its way."""
         if message["op"] == "update-graph" and self._sender.is_ours:
             message.setdefault("folder", _working_folder())
-            message["of_run"] = RUN_VARIABLE in os.environ
+            message["of_run"] = self._graphs_are_of_run
         if not (self._forwarding and self.status == "running"):
             return False
         if self.asynchronous:
