@@ -19,6 +19,8 @@ from benchmarks.setting import PEERS, private_machine
 from tests.support import BIN, Cli, command_of, plain_scheduler, until
 
 DRIVER = Path(__file__).with_name("driver.py")
+#: For each pair of live clusters. One turn varies by about 7%, and the targets are 3% and 5%.
+TURNS = 12
 amldask = Cli()
 
 
@@ -162,11 +164,11 @@ def repeating(work, cluster, **variables):
 
 
 def paired(rounds, ours, theirs):
-    """The machine's speed drifts by a tenth in seconds, so two live clusters take turns, four times each."""
+    """The machine's speed drifts by a tenth in seconds, so two live clusters take turns."""
     times = [], []
     for _ in range(rounds):
         with private_machine(), ours() as our_turn, theirs() as their_turn:
-            for side, measured in zip(times, in_turn(4, our_turn, their_turn), strict=True):
+            for side, measured in zip(times, in_turn(TURNS, our_turn, their_turn), strict=True):
                 side += measured
     return times
 
