@@ -370,6 +370,19 @@ async def test_a_nanny_that_skips_its_own_measurements_still_watches_its_workers
 
 
 @on_a_scheduler
+async def test_start_nanny_raises_before_the_nanny_has_closed(scheduler):
+    fails = preload("on_nodes.fail_start(worker, KeyError(7))")
+    closes_slowly = "import asyncio\nasync def dask_teardown(nanny): await nanny.may_close.wait()"
+    nanny = Nanny(scheduler.address, preload=fails, preload_nanny=closes_slowly, **PLACE)
+    nanny.may_close = asyncio.Event()
+    with pytest.raises(RuntimeError, match="Worker failed to start") as raised:
+        await on_nodes.start_nanny(nanny)
+    assert repr(raised.value.__cause__) == "KeyError(7)" and not on_nodes.is_closed(nanny)
+    nanny.may_close.set()
+    await nanny.finished()
+
+
+@on_a_scheduler
 async def test_fail_start(scheduler):
     with pytest.raises(RuntimeError) as raised:
         await Worker(scheduler.address, preload=preload("on_nodes.fail_start(worker, KeyError(7))"), **PLACE)

@@ -89,8 +89,25 @@ def test_a_broken_tls_connection_breaks_no_other(tmp_path):
             sound.recv(1)
 
 
-@pytest.mark.parametrize("method", ["forkserver", "spawn"])
-def test_a_node_whose_workers_cannot_be_set_up_fails_with_the_error(monkeypatch, method):
+#: A nanny's preload. As on a busy machine, a worker has exited before its nanny goes on from terminating it.
+LATE_NANNY = """
+from contextlib import suppress
+from distributed.process import AsyncProcess
+
+async def terminate(process, usual=AsyncProcess.terminate):
+    await usual(process)
+    with suppress(ValueError):  # It is closed once it has exited.
+        await process.join()
+
+AsyncProcess.terminate = terminate
+"""
+
+
+@pytest.mark.parametrize(
+    "method, nanny", [("forkserver", [LATE_NANNY]), ("spawn", [])], ids=["late", "spawn"]
+)
+def test_a_node_whose_workers_cannot_be_set_up_fails_with_the_error(monkeypatch, method, nanny):
+    monkeypatch.setenv("DASK_DISTRIBUTED__NANNY__PRELOAD", repr(nanny))
     monkeypatch.setenv("DASK_DISTRIBUTED__WORKER__PRELOAD", repr([BREAKS_SET_UP]))
     monkeypatch.setenv("DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD", method)
     node = boot(plain_scheduler(), deadline=time.time() + 45)

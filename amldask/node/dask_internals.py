@@ -21,6 +21,8 @@ from typing import Any, Awaitable, Callable  # noqa: UP035
 
 #: What Dask calls the threads that it keeps running beside a client.
 CLIENT_THREADS = ("IO loop", "Profile")
+#: The reasons with which a nanny closes while it handles the error of its worker's start.
+FAILED_START = ("nanny-instantiate-failed", "nanny-start-failed")
 
 
 # Before there are workers
@@ -60,6 +62,27 @@ def keep_fork_server_modules() -> None:
 def set_first_worker_ports(nanny: Any, ports: str) -> None:
     """Sets the range in which its worker listens, for a nanny that has not started."""
     nanny.worker_kwargs["port"] = ports
+
+
+async def start_nanny(nanny: Any) -> None:
+    """Raises as soon as its worker has failed to start.
+
+    A nanny closes before it raises. In distributed 2026.1.1 that never ends if the worker has exited by then.
+    """
+    outcome = asyncio.get_running_loop().create_future()
+    usual = nanny.close
+
+    def close(*arguments: Any, **options: Any) -> Any:
+        if options.get("reason") in FAILED_START and not outcome.done():
+            outcome.set_exception(sys.exc_info()[1] or RuntimeError(options["reason"]))
+        return usual(*arguments, **options)
+
+    async def start() -> None:
+        await nanny
+        outcome.set_result(None)
+
+    nanny.close = close
+    await asyncio.gather(start(), outcome)
 
 
 def set_later_worker_ports(nanny: Any, ports: list[int]) -> None:

@@ -210,7 +210,7 @@ class Launcher:
 
         A nanny has the scheduler remove its old worker by address, and would hit another's new one there.
         """
-        await nanny
+        await dask_internals.start_nanny(nanny)
         first, last = self.spec["ports"]
         own = int(nanny.worker_address.rpartition(":")[2])
         dask_internals.set_later_worker_ports(nanny, [own, *range(first, last + 1)])
