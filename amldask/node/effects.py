@@ -175,9 +175,7 @@ class Effects:
         for position in CHANGES[event]:
             # A file descriptor, or a path that the call refuses.
             with suppress(TypeError, ValueError, OSError):
-                given = os.fsdecode(arguments[position])
-                # A shuffle opens many files of Dask's, and each part of a path costs a system call.
-                path = given if given.startswith(self.disks.dasks) else os.path.realpath(given)
+                path = os.path.realpath(os.fsdecode(arguments[position]))
                 if NO_DATA.match(path) or path.startswith(self.disks.dasks):
                     continue
                 appends = is_open and bool(arguments[2] & os.O_APPEND)
