@@ -33,8 +33,8 @@ class SessionClient(HookedClient):
     #: Dask would link to the dashboard at the scheduler's address, where it does not listen.
     _link: str | None = None
     _session: Session | None = None
-    #: Whether this process belongs to a `run`.
-    _in_run = False
+    #: Whether that session is the one that `run` has started for this process.
+    _is_runs_session = False
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self._set_up()
@@ -42,7 +42,8 @@ class SessionClient(HookedClient):
 
     def _set_up(self) -> None:
         self._sender = Sender()
-        self._graphs_are_of_run = RUN_VARIABLE in os.environ
+        #: Whether this process belongs to a `run`, whichever session it has connected to.
+        self._is_runs_process = RUN_VARIABLE in os.environ
         #: On its own loop a client cannot wait, so code and the messages that follow it are queued.
         self._queued: deque[LoadedCode | dict[str, Any]] = deque()
         self._forwarding: asyncio.Future[None] | None = None
@@ -65,7 +66,7 @@ class SessionClient(HookedClient):
 
         if (session := self._session) and not self.asynchronous:
             session.look()
-            if self._in_run and timeout is None:
+            if self._is_runs_session and timeout is None:
                 wait.wait_for_workers(
                     session, n_workers, None, lambda _: None, threading.Event(), set(session.jobs)
                 )
@@ -147,7 +148,7 @@ class SessionClient(HookedClient):
         """Messages queue behind code that is on its way."""
         if message["op"] == "update-graph" and self._sender.is_ours:
             message.setdefault("folder", _working_folder())
-            message["of_run"] = self._graphs_are_of_run
+            message["of_run"] = self._is_runs_process
         if not (self._forwarding and self.status == "running"):
             return False
         if self.asynchronous:

@@ -29,7 +29,9 @@ def connect(session: str | None = None, **options: Any) -> Client:
     found.client.about()  # It raises for a scheduler of another version.
     address = found.client.shown_address if options.get("security") is False else found.client.address
     client = SessionClient(address, **{"security": tls.security(found.client.key), **options})
-    client._link, client._session, client._in_run = status.links(found)["dashboard"], found, bool(in_run)
+    client._link = status.links(found)["dashboard"]
+    client._session = found
+    client._is_runs_session = bool(in_run)
     return client
 
 
