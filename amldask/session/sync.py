@@ -46,12 +46,12 @@ def sync(session: Session, say: Say, folder: Path | None = None) -> list[str]:
         bundles = _modules(session) + [bundling.pack_folder(each) for each in folders]
         began, changes = time.time(), Changes(session, say)
         pools = [pool for pool in session.pools.values() if pool.wanted.spec and not pool.ended]
-        copies = {pool.key: copy for pool in pools if (copy := _chain(session, pool).contents())}
-        if copies:
+        copies = _copies(session)
+        if live := [copies[pool.key] for pool in pools if pool.key in copies]:
             contents = archive.Contents()
-            for copy in copies.values():
+            for copy in live:
                 _check_alike(copy, contents)
-            changes.add_layers(contents)
+            changes.add_layers(copies, contents)
         for pool in [pool for pool in pools if pool.key not in copies]:
             changes.add_uncopied(pool)
         reply = sending.send(session.client, {**changes.request, "bundles": bundles}, say)
@@ -67,7 +67,7 @@ def follow_new_copy(session: Session, contents: archive.Contents, say: Say) -> N
     if session.starting or not _takes_code(session):
         return
     changes = Changes(session, say)
-    changes.add_layers(contents)
+    changes.add_layers(_copies(session), contents)
     if changes.request["layers"]:
         sending.send(session.client, {**changes.request, "bundles": _modules(session)}, say)
 
@@ -82,14 +82,14 @@ class Changes:
         #: For the user.
         self.named: set[str] = set()
 
-    def add_layers(self, contents: archive.Contents) -> None:
+    def add_layers(self, copies: dict[str, dict[str, Any]], contents: archive.Contents) -> None:
         """One for each copy of this environment that differs. An ended pool's results may still be held."""
         now = contents.summary
-        for pool in self.session.pools.values():
-            chain = _chain(self.session, pool)
-            before = chain.contents()
-            if not before or _unlike(before, contents):
+        for key, before in copies.items():
+            if _unlike(before, contents):
                 continue
+            pool = self.session.pools[key]
+            chain = _chain(self.session, pool)
             new = [path for path, identity in now["files"].items() if before["files"].get(path) != identity]
             removed = [path for path in before["files"] if path not in now["files"]]
             if not (new or removed):
@@ -183,6 +183,11 @@ def _archive(pool: Pool) -> str:
 
 def _chain(session: Session, pool: Pool) -> Chain:
     return Chain(session.name, pool.name, _archive(pool))
+
+
+def _copies(session: Session) -> dict[str, dict[str, Any]]:
+    """For each pool that runs a copy of an environment, what its nodes have."""
+    return {key: copy for key, pool in session.pools.items() if (copy := _chain(session, pool).contents())}
 
 
 def _stamp(session: Session) -> Path:
