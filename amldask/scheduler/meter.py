@@ -6,7 +6,6 @@ import time
 
 from distributed.scheduler import WorkerState
 
-from amldask.concurrency import in_thread
 from amldask.scheduler.demand import Maps, any_task, dispatcher
 from amldask.scheduler.server import SessionScheduler
 from amldask.scheduler.state import Node
@@ -56,7 +55,7 @@ class Meter:
             kept.busy_threads = thread_seconds  # Until the stretch is over.
         stretch.end = now
         if now - stretch.start >= min(max((now - state.record.created) * STRETCH, 1), 60):
-            self.finish(wait=False)
+            self.finish()
 
     def _read(self, seconds: float) -> dict[str, Load]:
         """Each pool's load. Each job's account gets these seconds, as far as its nodes are busy."""
@@ -69,17 +68,15 @@ class Meter:
                 state.busy_hours[job.name] = state.busy_hours.get(job.name, 0) + share * seconds / 3600
         return pools
 
-    def finish(self, wait: bool = True) -> None:
-        """Writes the stretch, off the event loop unless the scheduler is stopping."""
+    def finish(self) -> None:
+        """Has the stretch written, before anything that the state saves later."""
         stretch, session = self._stretch, self.state.record.session
         self._stretch, stretch.budget = Stretch(start=stretch.end, end=stretch.end), self.state.limits.budget
         for load in stretch.pools.values():
             load.busy_threads /= stretch.end - stretch.start
             vars(load).update({key: round(value, 3) for key, value in vars(load).items()})
-        if stretch.pools and wait:
-            timeline.append(session, stretch)
-        elif stretch.pools:
-            in_thread(lambda: timeline.append(session, stretch))
+        if stretch.pools:
+            self.state.writer.submit(timeline.append, session, stretch)
 
 
 def _add(load: Load, node: Node, maps: Maps | None) -> float:

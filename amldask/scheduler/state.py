@@ -97,7 +97,8 @@ class SessionState:
         self.cancel_at: dict[str, float] = {}
         #: Of each job that has not ended. It is stored only then, so that a crash leaves no false share.
         self.busy_hours: dict[str, float] = {}
-        self._writer = ThreadPoolExecutor(1)  # One, so that writes keep their order.
+        #: Writes the session's files off the event loop. It has one thread, so that they keep their order.
+        self.writer = ThreadPoolExecutor(1)
         self._unsaved_jobs: set[str] = set()
         self._unsaved_pools: set[str] = set()
         self._billing_until, self._save_error = 0.0, ""
@@ -241,4 +242,4 @@ class SessionState:
                     log.warning("%s", error)
                 self._save_error = str(error)
 
-        return asyncio.wrap_future(self._writer.submit(write))
+        return asyncio.wrap_future(self.writer.submit(write))
