@@ -17,6 +17,7 @@ from distributed import wait
 from amldask import connect
 from amldask.control.tls import key_path
 from amldask.node.key import client_settings
+from amldask.store import record
 from benchmarks import setting
 from benchmarks.keeping import filled, row, spread
 from benchmarks.manager import timed
@@ -53,9 +54,9 @@ def submit():
         times = {"ours": [], "plain": []}
         for kind in [kind for pair in range(PAIRS) for kind in list(times)[:: (-1) ** pair]]:
             amldask("pool-up", "--nworkers", 1, "--code", ".")  # A new one, with no backlog from the last.
-            session = session_status(amldask)
-            where = kind if kind == "ours" else session["scheduler"].replace("tcp://", "tls://")
-            variables = os.environ | client_settings(str(key_path(session["session"])))  # Both have TLS.
+            session = session_status(amldask)["session"]
+            where = kind if kind == "ours" else record.read(session).scheduler.address
+            variables = os.environ | client_settings(str(key_path(session)))  # Both have TLS.
             times[kind].append(float(subprocess.check_output([sys.executable, script, where], env=variables)))
             scheduler_process().kill()
             amldask("down")
