@@ -167,3 +167,11 @@ def test_a_script_takes_along_what_it_imports_and_nothing_else():
 
     assert found == sorted([*needed, "first.py", "second.py", "package/__init__.py", "package/inner.py"])
     assert bundling.pack_imports(write("alone.py", "import os")) == []
+
+
+def test_a_checkout_of_amldask_or_dask_beside_a_script_is_not_the_users_code():
+    create("amldask/__init__.py", "dask/__init__.py", "mine.py")
+    script = write("main.py", "import amldask, dask.array, mine")
+
+    assert names(*bundling.pack_imports(script)) == ["mine.py"]
+    assert list(bundling.imported_files(script)) == ["mine.py"]

@@ -15,6 +15,7 @@ from amldask.model.protocol import Bundle
 from amldask.model.words import size
 from amldask.node.code import digest, digest_of_file
 from amldask.software import project_files
+from amldask.software.code import own
 
 #: Every worker gets its own copy through the scheduler.
 MAX_BYTES = 20 * 2**20
@@ -126,7 +127,9 @@ def module_files(root: Path, name: str, walk: project_files.Walk | None = None) 
 
 def _imports_beside(script: Path) -> Iterator[tuple[str, list[Path]]]:
     folder = script.parent
-    seen = set(sys.stdlib_module_names if import_root(folder) != folder else ())
+    seen = set(own.NEVER_OWN)
+    if import_root(folder) != folder:
+        seen |= sys.stdlib_module_names
     unread = [script]
     while unread:
         for name in sorted({name.partition(".")[0] for name in project_files.imported(unread.pop())} - seen):
