@@ -130,6 +130,14 @@ def test_the_reference_is_current():
     assert script["PAGE"].read_text() == script["page"](), "Run: python scripts/reference.py"
 
 
+def test_help_says_where_to_start_and_lists_every_task_but_none_of_invokes_shell_flags():
+    text = subprocess.check_output([sys.executable, "-m", "amldask", "--help"], text=True)
+    listed = re.findall(r"(?m)^  (\S+)", text)
+    assert listed[:2] == ["init", "run"]
+    assert sorted(name for name in listed if not name.startswith("-")) == sorted(namespace.task_names)
+    assert "--debug" in listed and "--dry" not in listed
+
+
 def test_help_has_the_common_flags_first():
     for words in (["--help", "run"], ["run", "--help"]):
         text = subprocess.check_output([sys.executable, "-m", "amldask", *words], text=True)

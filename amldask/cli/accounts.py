@@ -39,7 +39,7 @@ def _azure(settings: Settings, task: str) -> AzureBackend:
 def usage(
     settings: Settings, since: str | None, until: str | None, by: str | None, csv: bool, json: bool
 ) -> None:
-    """Add up the node-hours and cost of everyone's Dask jobs in the workspace, but for steps of pipelines."""
+    """Add up the node-hours and cost of everyone's Dask jobs in the workspace, except pipelines' steps."""
     from amldask.accounts.usage import Period, add_up, as_csv, grouping
     from amldask.backends.azure import history
 
@@ -77,7 +77,7 @@ def usage(
     }
 )
 def reap(settings: Settings, what_if: bool, yes: bool, json: bool) -> None:
-    """End anyone's Dask jobs that break the ceilings in the workspace's tags, but for steps of pipelines."""
+    """End anyone's Dask jobs that break the ceilings in the workspace's tags, except pipelines' steps."""
     from amldask.accounts.reap import choose
     from amldask.backends.azure import history
     from amldask.jobs import actions, ceilings

@@ -12,7 +12,7 @@ from amldask.settings import Settings
     flags={"output": Flag("The folder to fill (default: amldask-results/SESSION)."), "json": JSON},
 )
 def download(settings: Settings, output: str | None, json: bool) -> None:
-    """Bring the files of a standalone job that has ended: your latest, or a session's. It resumes."""
+    """Bring the files of an ended standalone job: your latest, or a session's. Rerun it to continue."""
     from amldask.session import stop
     from amldask.session.lookup import Lookup
     from amldask.standalone.download import Download, find_job

@@ -5,23 +5,17 @@ from __future__ import annotations
 import os
 import re
 
-from invoke import Argument, Collection, ParseError, Program
+from invoke import Collection, ParseError, Program
 
 from amldask.cli.command import Failure, fail
 from amldask.cli.output import log_to_terminal
-from amldask.cli.task_help import help_text
+from amldask.cli.task_help import help_text, program_help
 from amldask.cli.tasks import namespace
 from amldask.errors import suggestion
 from amldask.settings.layers import flag
 
 
 class Amldask(Program):
-    def core_args(self) -> list[Argument]:
-        debug = Argument(
-            names=("debug", "d"), kind=bool, default=False, help="Log each request and decision."
-        )
-        return [debug if each.name == "debug" else each for each in super().core_args()]
-
     def parse_core_args(self) -> None:
         """Invoke's --debug would log its own parser and every library, signed URLs included."""
         super().parse_core_args()
@@ -55,6 +49,10 @@ class Amldask(Program):
             fail(Failure(f"{problem}{extra} {hint}"), "--json" in self.core.unparsed)
         self.collection = namespace
         self._take_debug()
+
+    def print_help(self) -> None:
+        """Invoke's own starts with its flags for shell commands, which no task runs."""
+        print(program_help(namespace.tasks))
 
     def print_task_help(self, name: str) -> None:
         print(help_text(namespace[name]))

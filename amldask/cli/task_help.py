@@ -1,4 +1,4 @@
-"""A task's help, with its flags in groups and the common ones first."""
+"""The help: the tasks, and each task's flags, in groups with the common ones first."""
 
 from __future__ import annotations
 
@@ -21,7 +21,32 @@ GROUPS = {
     "Network": ("tls", "scheduler", "host", "port", "dashboard_port", "worker_ports"),
     "Workspace": ("backend", "subscription", "resource_group", "workspace", "owner", "templates_dir"),
 }
+#: A task that is in none of these stands under "Other".
+TASK_GROUPS = {
+    "Common": ("init", "run", "pool-up", "status", "down", "sync"),
+    "When something fails or is slow": ("doctor", "logs", "errors", "replay", "report"),
+    "One job, from any machine": ("submit", "download"),
+    "For the whole workspace": ("deploy-network", "deploy-workspace", "usage", "reap"),
+}
+PROGRAM_FLAGS = {
+    "--help TASK": "Show a task's flags.",
+    "--debug": "Log each request and decision.",
+    "--version": "Show the version.",
+}
 WIDEST = 110
+
+
+def program_help(tasks: dict[str, Any]) -> str:
+    others = [name for name in tasks if not any(name in names for names in TASK_GROUPS.values())]
+    lines = ["Usage: amldask TASK [FLAGS]"]
+    for title, names in {**TASK_GROUPS, "Other": others}.items():
+        lines += ["", f"{title}:"]
+        for name in names:
+            lines += _entry(name, inspect.getdoc(tasks[name].body) or "")
+    lines += ["", "Flags:"]
+    for name, text in PROGRAM_FLAGS.items():
+        lines += _entry(name, text)
+    return "\n".join(lines)
 
 
 def grouped(task: Any) -> dict[str, list[Any]]:
@@ -40,18 +65,23 @@ def _key(argument: Any) -> str:
 
 
 def help_text(task: Any) -> str:
-    width = min(shutil.get_terminal_size().columns, WIDEST)
     positional = "".join(f" {name.upper()}" for name in task.positional)
     lines = [f"Usage: amldask {task.name.replace('_', '-')}{positional} [FLAGS]", ""]
-    lines += textwrap.wrap(inspect.getdoc(task.body) or "", width)
+    lines += textwrap.wrap(inspect.getdoc(task.body) or "", _width())
     for title, arguments in grouped(task).items():
         lines += ["", f"{title}:"]
         for argument in arguments:
             name = flag(_key(argument)) + ("" if argument.kind is bool else " VALUE")
-            start = f"  {_key(argument).upper() if argument.positional else name:<24}"
-            lines += textwrap.wrap(
-                argument.help, width, initial_indent=start, subsequent_indent=" " * len(start)
-            )
+            lines += _entry(_key(argument).upper() if argument.positional else name, argument.help)
     if any(_key(argument) in Settings.model_fields for argument in grouped(task).get("Common", ())):
         lines += ["", "A setting may also stand in amldask.yaml. `amldask init --output -` shows them all."]
     return "\n".join(lines)
+
+
+def _entry(name: str, text: str) -> list[str]:
+    start = f"  {name:<24}"
+    return textwrap.wrap(text, _width(), initial_indent=start, subsequent_indent=" " * len(start))
+
+
+def _width() -> int:
+    return min(shutil.get_terminal_size().columns, WIDEST)

@@ -98,7 +98,7 @@ class NodeSettings(Model):
         None, "Where nodes spill data (default: a local disk that is writable)."
     )
     working_folder: Annotated[Literal["auto", "scratch"], Word] = key(
-        "auto", "With scratch, tasks may write in a folder that is lost with their node (default: auto)."
+        "auto", "`scratch` lets tasks write to their node's own disk, which is lost with it (default: auto)."
     )
 
 
@@ -145,7 +145,9 @@ class Settings(PoolSettings):
         None, "The dashboard's port on loopback (default: 8787, or a free one)."
     )
     idle_timeout: Duration = key(3600, "End the pools after this long with no task or result (default: 1h).")
-    held_timeout: Duration = key(8 * 3600, "The same while results are held or tasks hang (default: 8h).")
+    held_timeout: Duration = key(
+        8 * 3600, "End the pools after this long with only held results or hung tasks (default: 8h)."
+    )
     sleep_after: Duration = key(
         None, "After this long with no task, keep the results and release the nodes (default: off)."
     )
