@@ -43,7 +43,8 @@ def test_a_cluster_scales_computes_and_ends_what_it_made(azure, task):
         assert not client.nthreads()
         assert client.gather(futures) == list(range(20))
         assert "is up" in cluster.get_logs()["Scheduler"]
-        until(lambda: "stopped" in cluster.get_logs()[f"{next(iter(azure.jobs))}:1"])
+        job = next(iter(azure.jobs))
+        assert f"{job}-1 at " in cluster.get_logs()[f"{job}:1"]  # The cancel may cut off its last lines.
     cluster.close()
     assert azure.live_jobs() == [] and len(cluster.get_logs()) == 4
     assert [each["session"] for each in task.json("status", "--all")["sessions"]] == [bystander]
