@@ -18,7 +18,9 @@ from distributed import Client
 from amldask.control import tls
 from amldask.jobs.render import render_job
 from amldask.model.session import SchedulerRecord
+from amldask.node.host import claim_port
 from amldask.node.messages import EXIT_MARK
+from amldask.node.prepare import Stop
 from amldask.session.builder import Machines, build
 from amldask.settings import load_settings
 from tests.support import BREAKS_SET_UP, free_port, plain_scheduler
@@ -64,6 +66,21 @@ def test_workers_are_forked_from_the_launcher_which_says_that_it_was_signalled()
 )
 def test_a_node_that_ends_gives_its_reason_as_data(given, expected):
     assert last_words(boot(f"tcp://127.0.0.1:{free_port()}", **given)) == expected
+
+
+def test_jobs_that_share_a_machine_choose_different_ports_before_either_listens():
+    with socket.create_server(("127.0.0.1", 0)) as foreign:
+        last = foreign.getsockname()[1]
+        ports = range(last, last - 16, -1)
+        first, claim = claim_port("127.0.0.1", ports)
+        second, other = claim_port("127.0.0.1", ports)
+        with claim, other:
+            assert last > first > second
+            with pytest.raises(Stop, match="all taken"):
+                claim_port("127.0.0.1", range(last, second - 1, -1))
+        port, again = claim_port("127.0.0.1", ports)
+        with again:
+            assert port == first
 
 
 def test_a_broken_tls_connection_breaks_no_other(tmp_path):

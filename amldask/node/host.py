@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import socket
 import sys
 import time
 from contextlib import suppress
@@ -17,6 +18,21 @@ from .repeat import Remembered
 
 #: Seconds between looks at how busy the workers are, and for making the report.
 SAMPLE, REPORT_TIMEOUT = 0.2, 60
+
+
+def claim_port(host: str, ports: range) -> tuple[int, socket.socket]:
+    """The first free one, and a socket that keeps other jobs from choosing it for as long as it is open.
+
+    A job that shares this machine may look before the scheduler listens. Linux gives a name to one socket.
+    """
+    for port in ports:
+        claim = socket.socket(socket.AF_UNIX)
+        with suppress(OSError):
+            claim.bind(f"\0amldask-{host}:{port}")
+            socket.create_server((host, port)).close()
+            return port, claim
+        claim.close()
+    raise Stop("The last ports of --worker-ports are all taken, so the scheduler has none. Change it.", 1)
 
 
 class Host:

@@ -15,7 +15,7 @@ from typing import Any, cast
 from . import archive, hung, launcher, probe, results
 from .caller import Caller, describe
 from .child import Child, tell
-from .host import Host
+from .host import Host, claim_port
 from .imports import add_folders
 from .messages import (
     KEPT_FOLDER,
@@ -237,12 +237,6 @@ class First(Member):
         """What the scheduler and the script leave to workers."""
         return max(cores - (2 if cores > 4 else 1), 1), memory - min(memory // 4, 32 * 2**30)
 
-    def free_port(self) -> int:
-        for port in self.scheduler_ports:
-            with suppress(OSError), socket.create_server((self.host, port)):
-                return port
-        raise Stop("The last ports of --worker-ports are all taken, so the scheduler has none. Change it.", 1)
-
     async def find_scheduler(self, timeout: float) -> None:
         await launcher.Launcher.identify(self, timeout, 1)
 
@@ -269,7 +263,8 @@ class First(Member):
         )
 
     async def run(self) -> None:
-        self.choose_port(port := self.free_port())
+        port, self.claim = claim_port(self.host, self.scheduler_ports)
+        self.choose_port(port)
         self.server = Host(self.spec, self.host, port, self.security)
         self.mounted: dict[str, int] = {}
         self.deciding = asyncio.Lock()
