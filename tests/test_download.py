@@ -169,7 +169,8 @@ def test_runs_of_a_rendered_file_keep_their_files_apart_and_at_the_end_of_their_
     jobs = [submit_file(azure, text, name) for name in ("one", "two")]
     assert "has not ended" in task("download", code=1).stderr
     until(lambda: not azure.live_jobs())
-    assert all("lifetime ended" in job.log() for job in jobs)
+    for job in jobs:
+        assert "lifetime ended" in job.log() and "prepare.Stop" not in job.log()
 
     assert "--session one" in task("download", "--session", "rendered").stderr
     assert held("amldask-results/rendered") == {"two": ""}

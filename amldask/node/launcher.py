@@ -64,6 +64,12 @@ def _first_cause(error: BaseException) -> BaseException:
     return error
 
 
+def _log_unless_stop(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Only the first Stop is the node's reason. The others follow from it, as the node closes."""
+    if not isinstance(context.get("exception"), Stop):
+        loop.default_exception_handler(context)
+
+
 class Launcher:
     #: The exit code once the scheduler has fallen silent, and what to say if it never answers.
     lost_code = 0
@@ -364,6 +370,7 @@ class Launcher:
 
     async def serve(self) -> Stop:
         loop = asyncio.get_running_loop()
+        loop.set_exception_handler(_log_unless_stop)
         signalled = loop.create_future()
 
         def on_signal() -> None:
